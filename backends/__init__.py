@@ -1,0 +1,1 @@
+"""Device backends: they allocate, copy and launch, and know nothing about sampling."""
