@@ -8,7 +8,7 @@ import math
 import struct
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from . import checks
 from .errors import ParameterError
@@ -27,7 +27,12 @@ STAGES = (
 MAX_LOGPROBS = 256
 MAX_NGRAM = 256  # also the length of a bad word
 
+Tokenize = Callable[[str], Sequence[int]]
 _Check = Callable[[str, Any], Any]
+
+
+class _HasToDict(Protocol):
+    def to_dict(self) -> dict[str, Any]: ...
 
 
 def _optional(check: _Check) -> _Check:
@@ -220,6 +225,57 @@ class SamplingParams:
                 for token, bias in biases.items()
             }
         return cls(**fields)
+
+    # The presets build on this module, so each is imported when it is called. What `settings` leaves out
+    # comes from `defaults`, else from the source program. `tokenize` turns text into ids.
+
+    @staticmethod
+    def from_hf(
+        settings: Mapping[str, Any] | _HasToDict,
+        *,
+        defaults: SamplingParams | None = None,
+        tokenize: Tokenize | None = None,
+    ) -> SamplingParams:
+        """Reads a transformers `GenerationConfig`, or its JSON. Without `do_sample` it is greedy."""
+        from .presets import hf
+
+        return hf.read(settings, defaults, tokenize)
+
+    @staticmethod
+    def from_openai(
+        settings: Mapping[str, Any],
+        *,
+        defaults: SamplingParams | None = None,
+        tokenize: Tokenize | None = None,
+    ) -> SamplingParams:
+        """Reads the body of an OpenAI chat or completion request, with vLLM's extra keys."""
+        from .presets import openai
+
+        return openai.read(settings, defaults, tokenize)
+
+    @staticmethod
+    def from_llama_cpp(
+        settings: Mapping[str, Any],
+        *,
+        defaults: SamplingParams | None = None,
+        tokenize: Tokenize | None = None,
+    ) -> SamplingParams:
+        """Reads the body of a request to llama.cpp's server."""
+        from .presets import llama_cpp
+
+        return llama_cpp.read(settings, defaults, tokenize)
+
+    @staticmethod
+    def from_ollama(
+        settings: Mapping[str, Any],
+        *,
+        defaults: SamplingParams | None = None,
+        tokenize: Tokenize | None = None,
+    ) -> SamplingParams:
+        """Reads the body of an Ollama chat or generate request, whose settings are under `options`."""
+        from .presets import ollama
+
+        return ollama.read(settings, defaults, tokenize)
 
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(SamplingParams)}

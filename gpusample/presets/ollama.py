@@ -1,0 +1,20 @@
+"""Requests to Ollama's chat and generate endpoints. Ollama hands the sampling to llama.cpp."""
+
+from .. import checks
+from ..params import FIELD_CHECKS, SamplingParams, Tokenize
+from .llama_cpp import ORDER, read_basics
+from .request import Request, mapping
+
+_DEFAULTS = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, penalty_window=64)
+
+
+def read(settings: object, defaults: SamplingParams | None, tokenize: Tokenize | None) -> SamplingParams:
+    body = mapping("settings", settings)
+    options = mapping("options", body.get("options", {}))
+    request = Request(options, _DEFAULTS if defaults is None else defaults, tokenize)
+    read_basics(request)
+    if "logprobs" in body:
+        wanted = checks.flag("logprobs", body["logprobs"])
+        top = FIELD_CHECKS["logprobs"]("top_logprobs", body.get("top_logprobs", 0))
+        request.changes["logprobs"] = top if wanted else None
+    return request.build(order=ORDER, penalize_prompt="all")
