@@ -1,0 +1,1 @@
+"""The recipe for our build of Kompute: a CMake project, our own C++, and the edits that call it."""
