@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from .errors import ParameterError
+from .limits import MAX_TOKEN_ID, MAX_VOCABULARY
 
-MAX_TOKEN_ID = 2**31 - 1
-MAX_ITEMS = 2**21  # the largest vocabulary, so no list of ids needs more
+MAX_ITEMS = MAX_VOCABULARY  # no list of ids needs more
 
 
 class _Brief(reprlib.Repr):

@@ -39,4 +39,4 @@ class DeviceError(GpuSampleError):
 
 
 class MemoryLimitError(GpuSampleError):
-    """The work does not fit in the memory allowed or available. Every sequence is intact."""
+    """The work does not fit in the memory allowed. Every sequence is intact."""

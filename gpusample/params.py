@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol
 
 from . import checks
 from .errors import ParameterError
+from .limits import MAX_LOGPROBS, MAX_MATCH
 
 STAGES = (
     "temperature",
@@ -24,8 +25,6 @@ STAGES = (
     "eta_cutoff",
     "xtc",
 )
-MAX_LOGPROBS = 256
-MAX_NGRAM = 256  # also the length of a bad word
 
 Tokenize = Callable[[str], Sequence[int]]
 _Check = Callable[[str, Any], Any]
@@ -63,8 +62,8 @@ def _allowed_ids(name: str, value: object) -> tuple[int, ...]:
 def _bad_words(name: str, value: object) -> tuple[tuple[int, ...], ...]:
     words = tuple(checks.token_ids(name, word) for word in checks.items(name, value, "lists of token ids"))
     for word in words:
-        if not 1 <= len(word) <= MAX_NGRAM:
-            raise ParameterError(name, f"{name} takes words of 1 to {MAX_NGRAM} tokens, not {len(word)}")
+        if not 1 <= len(word) <= MAX_MATCH:
+            raise ParameterError(name, f"{name} takes words of 1 to {MAX_MATCH} tokens, not {len(word)}")
     return words
 
 
@@ -109,7 +108,7 @@ FIELD_CHECKS: dict[str, _Check] = {
     "dry_breaker_ids": checks.token_ids,
     "allowed_token_ids": _optional(_allowed_ids),
     "bad_words_ids": _bad_words,
-    "no_repeat_ngram_size": partial(checks.integer, low=0, high=MAX_NGRAM),
+    "no_repeat_ngram_size": partial(checks.integer, low=0, high=MAX_MATCH),
     "stop_token_ids": checks.token_ids,
     "min_tokens": _count,
     "seed": _optional(_seed),

@@ -1,0 +1,183 @@
+"""What a backend provides. It moves words and runs kernels, and knows nothing about sampling."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..arrays import Matrix
+from ..errors import DeviceError
+from ..libraries import Library
+from ..result import Fields, Output
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """One line of `devices()`."""
+
+    backend: str
+    index: int
+    name: str
+    kind: str  # discrete, integrated, virtual, software, other or cpu
+    driver: str
+    reason: str | None = None  # why it cannot run, and what to do about that
+
+    @property
+    def available(self) -> bool:
+        return self.reason is None
+
+    @property
+    def label(self) -> str:
+        """What to pass as `backend`."""
+        return f"{self.backend}:{self.index}"
+
+
+class Device:
+    """The process's one handle for a device."""
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.info = info
+        self.backend, self.name, self.label = info.backend, info.name, info.label
+        self.forked = False
+
+    def abandon(self) -> None:
+        """Called in a forked child, which must not touch its parent's driver state."""
+        self.forked = True
+
+    def fork_error(self) -> DeviceError:
+        return DeviceError(
+            f"{self.label} was opened before this process forked; make the Sampler in the child, "
+            "or start processes with the 'spawn' method"
+        )
+
+    def __repr__(self) -> str:
+        return f"<gpusample device {self.label}: {self.name}>"
+
+
+class Limits(NamedTuple):
+    workgroup: int
+    shared_bytes: int
+    groups: int  # per axis
+    buffer_bytes: int
+
+
+SMALLEST_LIMITS = Limits(workgroup=256, shared_bytes=16 << 10, groups=65_535, buffer_bytes=128 << 20)
+
+
+class Kernel(NamedTuple):
+    """A template and its specialisation constants."""
+
+    name: str
+    workgroup_size: int
+    capacity: int = 1024  # ranks that fit in shared memory
+    dtype: int = 0
+    full: int = 0
+    race: int = 0
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int]
+    scalars: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Words on the device, freed when the last reference goes. `handle` is what a program binds."""
+
+    handle: Any
+    words: int
+    owner: Any = None
+    host_words: int = 0
+
+
+# Takes a handle for each name in `arguments.BUFFERS`; None where the call has none.
+Program = Callable[[list[Any]], None]
+
+
+class Delivery(ABC):
+    """Where one call's results go. `bind` and `collect` are called for each piece of rows."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:
+        """Handles for the results, their mirror on the host, and these rows' expansion."""
+
+    @abstractmethod
+    def collect(self, first_row: int, rows: int) -> None: ...
+
+    @abstractmethod
+    def output(self) -> Output: ...
+
+
+class Queue(ABC):
+    """One sampler's work on a device, in order. One thread uses it at a time."""
+
+    capturing = False  # the current call is being recorded into a graph
+
+    @abstractmethod
+    def begin(self, inputs: dict[str, Matrix]) -> None:
+        """Orders what follows after the inputs' producers. Inputs on other devices move to the host."""
+
+    @abstractmethod
+    def address(self, matrix: Matrix, element: int) -> tuple[Any, int]:
+        """A handle for a matrix on this device, and where its given element lies in that buffer."""
+
+    @abstractmethod
+    def allocate(self, words: int) -> Buffer: ...
+
+    @abstractmethod
+    def allocate_stage(self, words: int) -> Buffer:
+        """A buffer for `stage`."""
+
+    @abstractmethod
+    def stage(self, buffer: Buffer, array: Any) -> Any:
+        """Sends a host array ahead of the next program, and returns the handle to bind."""
+
+    @abstractmethod
+    def movable(self, buffer: Buffer) -> Any:
+        """A handle through which recorded graphs, too, will find this buffer instead of the last one."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, start: int, words: Any) -> None: ...
+
+    @abstractmethod
+    def read(self, buffer: Buffer, start: int, count: int) -> Any: ...
+
+    @abstractmethod
+    def copy(
+        self, target: Buffer, target_start: int, source: Buffer, source_start: int, count: int
+    ) -> None: ...
+
+    @abstractmethod
+    def load(self, launches: list[Launch]) -> Program: ...
+
+    @abstractmethod
+    def deliver(self, fields: Fields, library: Library, width: int) -> Delivery:
+        """Room for a call's results, and for expanded rows if `width` is not 0."""
+
+    @abstractmethod
+    def forget(self) -> None:
+        """Drops caches and transfer memory, and with them every hold on discarded buffers."""
+
+    @abstractmethod
+    def host_bytes(self) -> int: ...
+
+    def fenced(self) -> AbstractContextManager[Any]:
+        """Keeps what is done inside apart from graphs that the application replays on other streams."""
+        return nullcontext()
+
+
+class Gpu(Device, ABC):
+    limits: Limits
+
+    @abstractmethod
+    def queue(self) -> Queue: ...
+
+    @abstractmethod
+    def compile(self, kernels: list[Kernel]) -> None:
+        """Compiles ahead what `Queue.load` would otherwise compile on first use."""

@@ -1,0 +1,40 @@
+"""Token sampling for language models on CUDA, Vulkan and the CPU, with the same answer on each."""
+
+from .batch import Batch
+from .dispatch import devices, get_device
+from .errors import (
+    BackendUnavailableError,
+    DeviceError,
+    GpuSampleError,
+    MemoryLimitError,
+    NoTokenError,
+    ParameterError,
+)
+from .params import SamplingParams
+from .result import Result, Status, Verified
+from .sampler import Sampler
+from .sequence import Sequence
+from .stateless import filter_logits, probs, sample
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendUnavailableError",
+    "Batch",
+    "DeviceError",
+    "GpuSampleError",
+    "MemoryLimitError",
+    "NoTokenError",
+    "ParameterError",
+    "Result",
+    "Sampler",
+    "SamplingParams",
+    "Sequence",
+    "Status",
+    "Verified",
+    "devices",
+    "filter_logits",
+    "get_device",
+    "probs",
+    "sample",
+]

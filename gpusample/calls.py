@@ -1,0 +1,135 @@
+"""One call's arguments, checked before any state changes."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from . import checks
+from .arrays import Matrix, check_range, read_floats, read_integers, read_mask
+from .errors import ParameterError
+from .limits import MAX_DRAFT, MAX_HISTORY, MAX_TOKEN_ID, MAX_VOCABULARY
+
+
+class Vocabulary(NamedTuple):
+    size: int
+    start: int
+
+    @classmethod
+    def checked(cls, size: Any, start: Any) -> Vocabulary:
+        size = checks.integer("vocab_size", size, 1, MAX_VOCABULARY)
+        return cls(size, checks.integer("vocab_start", start, 0, MAX_TOKEN_ID + 1 - size))
+
+
+class Action(IntEnum):
+    DRAW = 0
+    VERIFY = 1
+    ACCEPT = 2
+    REWIND = 3
+    MEASURE = 4  # answers with each history's length
+    RECOUNT = 5  # derives what a freshly placed sequence keeps about its history
+
+
+class Expansion(IntEnum):
+    NONE = 0
+    PROBS = 1
+    SCORES = 2
+
+
+class Call:
+    """`inputs` holds the matrices that were given, under the kernels' names for them."""
+
+    __slots__ = ("action", "expansion", "inputs", "positions", "push", "room")
+
+    def __init__(self, action: Action, inputs: dict[str, Matrix], positions: int = 1, room: int = 0) -> None:
+        self.action, self.inputs = action, inputs
+        self.positions = positions  # logit rows per sequence
+        self.room = room  # the most tokens that it can add to a history
+        self.push = True
+        self.expansion = Expansion.NONE
+
+
+def _check_rows(matrix: Matrix, leading: tuple[int, ...], shareable: bool = False) -> None:
+    given = matrix.shape[:-1]
+    if given == leading or (
+        matrix.rows == 1 and matrix.shape and (shareable or (not given and leading == (1,)))
+    ):
+        return
+    shape = ", ".join(map(str, leading))
+    raise matrix.refusal(f"does not fit this call, which needs [{shape}, width]" + " or one row" * shareable)
+
+
+def _check_width(matrix: Matrix, vocab_size: int) -> None:
+    if matrix.width < vocab_size:
+        raise matrix.refusal(f"is narrower than the vocabulary of {vocab_size}")
+
+
+def _score_inputs(
+    logits: Matrix, leading: tuple[int, ...], vocab_size: int, mask: Any, unconditional: Any
+) -> dict[str, Matrix]:
+    _check_rows(logits, leading)
+    _check_width(logits, vocab_size)
+    inputs = {"logits": logits}
+    if mask is not None:
+        inputs["mask"] = read_mask(mask, vocab_size)
+        _check_rows(inputs["mask"], leading, shareable=True)
+    if unconditional is not None:
+        inputs["unconditional"] = read_floats("unconditional", unconditional)
+        _check_rows(inputs["unconditional"], leading, shareable=True)
+        _check_width(inputs["unconditional"], vocab_size)
+        if inputs["unconditional"].dtype != logits.dtype:  # a kernel reads both as one type
+            inputs["unconditional"] = inputs["unconditional"].as_float32()
+            inputs["logits"] = logits.as_float32()
+    return inputs
+
+
+def draw_call(logits: Matrix, rows: int, vocab_size: int, mask: Any, unconditional: Any) -> Call:
+    return Call(Action.DRAW, _score_inputs(logits, (rows,), vocab_size, mask, unconditional), room=1)
+
+
+def verify_call(
+    logits: Matrix, rows: int, vocab_size: int, drafts: Any, draft_probs: Any, mask: Any, unconditional: Any
+) -> Call:
+    tokens = read_integers("draft_tokens", drafts)
+    if len(tokens.shape) != 2 or tokens.rows != rows:
+        raise tokens.refusal(f"does not fit this call, which needs [{rows}, drafts]")
+    length = tokens.width
+    if length > MAX_DRAFT:
+        raise ParameterError(
+            "draft_tokens", f"draft_tokens has {length} drafts a row; the limit is {MAX_DRAFT}"
+        )
+    inputs = _score_inputs(logits, (rows, length + 1), vocab_size, mask, unconditional)
+    if length:
+        inputs["tokens"] = tokens
+    if draft_probs is not None:
+        probabilities = read_floats("draft_probs", draft_probs, ("float32",))
+        _check_rows(probabilities, (rows, length))
+        _check_width(probabilities, vocab_size)
+        if length:
+            inputs["draft_probs"] = probabilities
+    return Call(Action.VERIFY, inputs, positions=length + 1, room=length + 1)
+
+
+def _per_sequence(name: str, value: Any, rows: int, most_axes: int, low: int, high: int) -> Matrix:
+    matrix = read_integers(name, value)
+    if not 1 <= len(matrix.shape) <= most_axes or matrix.shape[0] != rows:
+        raise matrix.refusal(
+            f"does not have one {'entry' if most_axes == 1 else 'row'} for each of {rows} sequences"
+        )
+    if len(matrix.shape) == 1:
+        matrix = matrix.as_column()
+    if matrix.address is None:
+        check_range(matrix, low, high)
+    return matrix
+
+
+def accept_call(tokens: Any, rows: int) -> Call:
+    matrix = _per_sequence("tokens", tokens, rows, 2, -1, MAX_TOKEN_ID)
+    if matrix.width > MAX_HISTORY:
+        raise matrix.refusal(f"is longer than a history can be ({MAX_HISTORY} tokens)")
+    return Call(Action.ACCEPT, {"tokens": matrix}, room=matrix.width)
+
+
+def rewind_call(counts: Any, rows: int) -> Call:
+    counts = [counts] * rows if isinstance(counts, int) else counts
+    return Call(Action.REWIND, {"tokens": _per_sequence("counts", counts, rows, 1, 0, MAX_HISTORY)})

@@ -1,0 +1,8 @@
+"""The sizes above which a request is refused."""
+
+MAX_VOCABULARY = 1 << 21
+MAX_HISTORY = 1 << 21
+MAX_MATCH = 256  # the longest n-gram, bad word, or repeat that DRY looks for
+MAX_LOGPROBS = 256
+MAX_DRAFT = 64
+MAX_TOKEN_ID = (1 << 31) - 1

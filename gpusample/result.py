@@ -1,0 +1,191 @@
+"""What a step answers with."""
+
+from __future__ import annotations
+
+import math
+from enum import IntFlag
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .errors import NoTokenError
+from .libraries import Library
+
+
+class Status(IntFlag):
+    """What happened to a row."""
+
+    OK = 0
+    EMPTY = 1  # no token was allowed
+    NAN = 2  # the logits held a NaN
+    STOP = 4  # the token is one of stop_token_ids
+    FULL = 8  # the history is at its limit
+
+
+_FAILED = int(Status.EMPTY | Status.FULL)
+
+
+class Fields(NamedTuple):
+    """Where each field begins among a call's result words. Tokens come first."""
+
+    rows: int
+    positions: int
+    top_n: int  # -1 without logprobs
+    status: int
+    counts: int
+    head: int  # the words before this are all that `tolist` needs
+    logprobs: int
+    ranks: int
+    top_ids: int
+    top_logprobs: int
+    words: int
+
+    @classmethod
+    def of(cls, rows: int, positions: int, top_n: int) -> Fields:
+        draws = rows * positions
+        head = draws + 2 * rows
+        each, top = (draws, draws * top_n) if top_n >= 0 else (0, 0)
+        tops = head + 2 * each
+        return cls(
+            rows,
+            positions,
+            top_n,
+            draws,
+            draws + rows,
+            head,
+            head,
+            head + each,
+            tops,
+            tops + top,
+            tops + 2 * top,
+        )
+
+
+class Output:
+    """A call's result words and its expanded rows, here on the host. CUDA has its own kind."""
+
+    __slots__ = ("expanded", "fields", "library", "words")
+
+    def __init__(self, fields: Fields, library: Library, words: Any, expanded: Any) -> None:
+        self.fields, self.library, self.words, self.expanded = fields, library, words, expanded
+
+    def ready(self) -> bool:
+        return True
+
+    def head(self) -> list[int]:
+        head: list[int] = self.words[: self.fields.head].tolist()
+        return head
+
+    def field(self, start: int, shape: tuple[int, ...], floats: bool = False) -> Any:
+        words = self.words[start : start + math.prod(shape)].reshape(shape).copy()
+        return self.library.from_numpy(words.view(np.float32) if floats else words)
+
+    def rows(self) -> Any:
+        return None if self.expanded is None else self.library.from_numpy(self.expanded)
+
+
+class _Drawn:
+    """Fields are built when first read, as arrays of the logits' kind on the logits' device."""
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+
+    def _shape(self) -> tuple[int, ...]:
+        return (self._output.fields.rows,)
+
+    def _logprob_field(self, start: int, *tail: int, floats: bool) -> Any:
+        if self._output.fields.top_n < 0:
+            return None
+        return self._output.field(start, self._shape() + tail, floats)
+
+    @cached_property
+    def tokens(self) -> Any:
+        """int32 token ids; -1 where there is none."""
+        return self._output.field(0, self._shape())
+
+    @cached_property
+    def status(self) -> Any:
+        """int32 `Status` flags, one per row."""
+        fields = self._output.fields
+        return self._output.field(fields.status, (fields.rows,))
+
+    @cached_property
+    def logprobs(self) -> Any:
+        """float32 logprob of each token, or None if no row asked."""
+        return self._logprob_field(self._output.fields.logprobs, floats=True)
+
+    @cached_property
+    def ranks(self) -> Any:
+        """int32 rank of each token, from 1."""
+        return self._logprob_field(self._output.fields.ranks, floats=False)
+
+    @cached_property
+    def top_ids(self) -> Any:
+        """The first tokens in rank, padded with -1."""
+        fields = self._output.fields
+        return self._logprob_field(fields.top_ids, fields.top_n, floats=False)
+
+    @cached_property
+    def top_logprobs(self) -> Any:
+        """Their logprobs, padded with -inf."""
+        fields = self._output.fields
+        return self._logprob_field(fields.top_logprobs, fields.top_n, floats=True)
+
+    def ready(self) -> bool:
+        """Whether `tolist` would return without waiting."""
+        return self._output.ready()
+
+
+def _refuse_failed(status: list[int], tokens: list[Any]) -> None:
+    rows = [row for row, flags in enumerate(status) if flags & _FAILED]
+    if rows:
+        cause = (
+            "its history is full"
+            if status[rows[0]] & Status.FULL
+            else "every token was masked, banned or NaN"
+        )
+        others = f" (nor did {len(rows) - 1} more)" if rows[1:] else ""
+        message = f"row {rows[0]} drew no token{others}: {cause}. tolist(strict=False) returns what was drawn"
+        raise NoTokenError(message, rows, tokens)
+
+
+class Result(_Drawn):
+    """One token per row. It stays valid after later calls."""
+
+    @cached_property
+    def probs(self) -> Any:
+        """float32 [rows, vocab], the distribution drawn from; None unless asked for."""
+        return self._output.rows()
+
+    def tolist(self, strict: bool = True) -> list[int]:
+        """Waits for the tokens. If strict, a row that is EMPTY or FULL raises `NoTokenError`."""
+        head, rows = self._output.head(), self._output.fields.rows
+        if strict and -1 in head:
+            _refuse_failed(head[rows : 2 * rows], head[:rows])
+        return head[:rows]
+
+
+class Verified(_Drawn):
+    """The tokens that `Sampler.verify` kept, [rows, drafts + 1] and padded with -1."""
+
+    def _shape(self) -> tuple[int, ...]:
+        return self._output.fields.rows, self._output.fields.positions
+
+    @cached_property
+    def counts(self) -> Any:
+        """int32 number of tokens in each row, the final one included."""
+        fields = self._output.fields
+        return self._output.field(fields.counts, (fields.rows,))
+
+    def tolist(self, strict: bool = True) -> list[list[int]]:
+        """Waits for the tokens. If strict, a row that failed at its first position raises `NoTokenError`."""
+        head, fields = self._output.head(), self._output.fields
+        starts = range(0, fields.status, fields.positions)
+        tokens = [
+            head[start : start + count] for start, count in zip(starts, head[fields.counts :], strict=True)
+        ]
+        if strict:
+            status = head[fields.status : fields.counts]
+            _refuse_failed([0 if row else flags for row, flags in zip(tokens, status, strict=True)], tokens)
+        return tokens

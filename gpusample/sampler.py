@@ -1,0 +1,223 @@
+"""The stateful interface."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from . import checks, snapshots
+from .arrays import host_integers, read_floats
+from .backends.base import Device
+from .batch import Batch
+from .calls import Expansion, Vocabulary, accept_call, draw_call, rewind_call, verify_call
+from .engine.base import Entry, Group, Memory, Pin
+from .engine.runtime import Runtime
+from .errors import ParameterError
+from .features import features_of, merged
+from .limits import MAX_HISTORY, MAX_TOKEN_ID
+from .params import SamplingParams
+from .result import Result, Verified
+from .sequence import Sequence, checked_params, entries_of, listed
+
+Rows = Iterable[Sequence] | Batch
+
+
+def _token_list(name: str, value: Any) -> Any:
+    tokens = host_integers(name, value, 0, MAX_TOKEN_ID)
+    if tokens.rows != 1 or not tokens.shape:
+        raise tokens.refusal("must be one list of token ids")
+    return tokens.data[0].astype(np.int32)
+
+
+class Sampler:
+    """Draws tokens for sequences whose histories live on the device. Any thread may call it."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        *,
+        vocab_start: int = 0,
+        memory_limit: int | None = None,
+        backend: str | Device | None = None,
+        plan: str = "auto",
+    ) -> None:
+        self._runtime = Runtime(Vocabulary.checked(vocab_size, vocab_start), backend, plan)
+        self.memory_limit = memory_limit
+
+    @property
+    def device(self) -> Device:
+        """Where it runs. Without a `backend`, logits on another device take it there."""
+        with self._runtime:
+            return self._runtime.engine_for().device
+
+    def add(self, params: SamplingParams, prompt: Any = (), *, tokens: Any = ()) -> Sequence:
+        """Opens a sequence. `tokens` count as already accepted."""
+        params = checked_params(params, self._runtime.vocabulary)
+        return self._open(params, params.seed, prompt, tokens)
+
+    def restore(self, snapshot: Mapping[str, Any]) -> Sequence:
+        """Opens a sequence from `Sequence.snapshot`, taken on any backend, in any process."""
+        params, seed, prompt, tokens = snapshots.read(snapshot)
+        return self._open(checked_params(params, self._runtime.vocabulary), seed, prompt, tokens)
+
+    def step(
+        self,
+        logits: Any,
+        sequences: Rows,
+        *,
+        mask: Any = None,
+        unconditional: Any = None,
+        accept: bool = True,
+        return_probs: bool = False,
+    ) -> Result:
+        """Draws a token from row i for `sequences[i]`, and with `accept` adds it to the history."""
+        matrix, runtime = read_floats("logits", logits), self._runtime
+        with runtime:
+            group = self._group(sequences)
+            call = draw_call(matrix, len(group.entries), runtime.vocabulary.size, mask, unconditional)
+            call.push = bool(accept)
+            if return_probs:
+                call.expansion = Expansion.PROBS
+            return Result(runtime.draw(call, group))
+
+    def probs(self, logits: Any, sequences: Rows, *, mask: Any = None, unconditional: Any = None) -> Any:
+        """The float32 [rows, vocab] distribution that `step` would draw from. Changes no state."""
+        result = self.step(
+            logits, sequences, mask=mask, unconditional=unconditional, accept=False, return_probs=True
+        )
+        return result.probs
+
+    def verify(
+        self,
+        logits: Any,
+        sequences: Rows,
+        draft_tokens: Any,
+        *,
+        draft_probs: Any = None,
+        mask: Any = None,
+        unconditional: Any = None,
+    ) -> Verified:
+        """Tests drafts [rows, n] against logits [rows, n + 1, width], and accepts the tokens that result."""
+        matrix, runtime = read_floats("logits", logits), self._runtime
+        with runtime:
+            group = self._group(sequences)
+            rows, size = len(group.entries), runtime.vocabulary.size
+            call = verify_call(matrix, rows, size, draft_tokens, draft_probs, mask, unconditional)
+            return Verified(runtime.draw(call, group))
+
+    def accept(self, sequences: Rows, tokens: Any) -> None:
+        """Adds tokens of the caller's choice, [rows] or [rows, m], to the histories. -1 is skipped."""
+        with self._runtime as engine:
+            group = self._group(sequences)
+            call = accept_call(tokens, len(group.entries))
+            given = call.inputs["tokens"]
+            if given.address is None and engine.may_overflow(group, call.room):
+                added = (given.data >= 0).sum(axis=1)
+                for row, entry, length in self._measured(group):
+                    if length + added[row] > entry.longest:
+                        raise given.refusal(
+                            f"would make the history of row {row} longer than {entry.longest}"
+                        )
+            (engine if given.address is None else self._runtime.engine_for(given.library)).edit(call, group)
+
+    def rewind(self, sequences: Rows, counts: Any) -> None:
+        """Takes back each sequence's last tokens. Counts on the host are checked, which waits for the device."""
+        with self._runtime as engine:
+            group = self._group(sequences)
+            call = rewind_call(counts, len(group.entries))
+            given = call.inputs["tokens"]
+            if given.address is None:
+                for row, entry, length in self._measured(group):
+                    count, position = given.data[row, 0], length - entry.prompt_length
+                    if count > position:
+                        raise ParameterError(
+                            "counts", f"counts[{row}] is {count}, above the position of {position}"
+                        )
+            (engine if given.address is None else self._runtime.engine_for(given.library)).edit(call, group)
+
+    def batch(self, rows: int, *, like: SamplingParams | Iterable[SamplingParams], max_history: int) -> Batch:
+        """Pins `rows` rows of up to `max_history` tokens, prompt included, for the features of `like`."""
+        examples = list(like) if isinstance(like, Iterable) else [like]
+        features = merged(
+            features_of(checked_params(params, self._runtime.vocabulary, "like")) for params in examples
+        )
+        rows, max_history = (
+            checks.integer("rows", rows, 1),
+            checks.integer("max_history", max_history, 1, MAX_HISTORY),
+        )
+        return Batch(self._runtime, Pin(rows, features, max_history))
+
+    def warm_up(self) -> None:
+        """Opens the device and compiles the kernels, so that the first request does not wait for that."""
+        with self._runtime:
+            self._runtime.engine_for().warm_up()
+
+    def memory(self) -> Memory:
+        with self._runtime as engine:
+            memory = engine.memory()
+            histories = sum(entry.history.nbytes for entry in self._runtime.entries)
+            return dataclasses.replace(memory, host=memory.host + histories)
+
+    @property
+    def memory_limit(self) -> int | None:
+        """The most bytes that `memory().total` may reach. It can be set at any time."""
+        return self._runtime.engine.memory_limit
+
+    @memory_limit.setter
+    def memory_limit(self, limit: int | None) -> None:
+        with self._runtime as engine:
+            engine.set_memory_limit(None if limit is None else checks.integer("memory_limit", limit, 0))
+
+    def trim(self) -> None:
+        """Returns scratch memory to the driver. An open batch keeps its own."""
+        with self._runtime as engine:
+            engine.trim()
+
+    def suspend(self) -> None:
+        """Returns all device memory to the driver. The next call goes on as if nothing had happened."""
+        with self._runtime as engine:
+            if self._runtime.batches:
+                raise ParameterError(
+                    "batch", "an open batch pins memory; call batch.close() before suspend()"
+                )
+            engine.suspend()
+
+    def close(self) -> None:
+        """Closes every sequence and batch, and frees the memory. Results stay valid."""
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self, params: SamplingParams, seed: int | None, prompt: Any, tokens: Any) -> Sequence:
+        prompt, tokens = _token_list("prompt", prompt), _token_list("tokens", tokens)
+        length = len(prompt) + len(tokens)
+        if length > MAX_HISTORY:
+            name = "prompt" if len(prompt) > MAX_HISTORY else "tokens"
+            raise ParameterError(
+                name, f"prompt and tokens make a history of {length}; the limit is {MAX_HISTORY}"
+            )
+        return Sequence(self._runtime, Entry(params, seed, np.append(prompt, tokens), len(prompt)))
+
+    def _group(self, sequences: Rows) -> Group:
+        runtime = self._runtime
+        if isinstance(sequences, Batch):
+            return sequences._group(runtime)
+        sequences = listed(sequences)
+        try:
+            if runtime.last_call and runtime.last_call[0] == sequences:
+                return runtime.last_call[1]
+        except (ValueError, RuntimeError):  # arrays among them, which are refused below
+            pass
+        runtime.last_call = sequences, Group(entries_of(runtime, sequences))
+        return runtime.last_call[1]
+
+    def _measured(self, group: Group) -> list[tuple[int, Entry, int]]:
+        rows = [row for row, entry in enumerate(group.entries) if entry]
+        return list(zip(rows, group.members, self._runtime.engine.lengths(group), strict=True))

@@ -1,0 +1,129 @@
+"""One draw per row, with an empty history."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from . import checks, dispatch
+from .arrays import host_integers, read_floats
+from .backends.base import Device
+from .calls import Expansion, Vocabulary, draw_call
+from .engine.base import Entry, Group
+from .engine.runtime import PLANS, Runtime
+from .errors import ParameterError
+from .params import SamplingParams
+from .result import Result
+from .sequence import checked_params
+
+Params = SamplingParams | Iterable[SamplingParams] | None
+_NEUTRAL = SamplingParams()
+_KEPT_BYTES = 32 << 20  # nobody can trim these runtimes, so a larger call gives its memory back
+
+
+@lru_cache(maxsize=4)
+def _runtime(device: Device, vocabulary: Vocabulary, plan: str) -> Runtime:
+    return Runtime(vocabulary, device, plan)
+
+
+def _entries(params: Params, position: Any, rows: int, vocabulary: Vocabulary) -> list[Entry | None]:
+    if isinstance(params, Iterable) and not isinstance(params, dict):
+        all_params = [checked_params(each, vocabulary) for each in params]
+        if len(all_params) != rows:
+            raise ParameterError("params", f"params lists {len(all_params)} sets for {rows} rows of logits")
+    else:
+        all_params = [checked_params(_NEUTRAL if params is None else params, vocabulary)] * rows
+    positions = host_integers("position", position, 0, 2**32 - 1)
+    if positions.shape not in ((), (rows,)):
+        raise positions.refusal(f"is neither one number nor one for each of {rows} rows")
+    return list(map(Entry.at_position, all_params, np.broadcast_to(positions.data[0], rows).tolist()))
+
+
+def _draw(
+    expansion: Expansion,
+    logits: Any,
+    params: Params,
+    position: Any,
+    mask: Any,
+    unconditional: Any,
+    vocab_size: int | None,
+    vocab_start: int,
+    backend: str | Device | None,
+    plan: str,
+) -> Result:
+    matrix = read_floats("logits", logits)
+    if not 1 <= len(matrix.shape) <= 2 or not matrix.width:
+        raise matrix.refusal("must be [vocab] or [rows, width], with at least one column")
+    vocabulary = Vocabulary.checked(matrix.width if vocab_size is None else vocab_size, vocab_start)
+    call = draw_call(matrix, matrix.rows, vocabulary.size, mask, unconditional)
+    call.push, call.room, call.expansion = False, 0, expansion
+    group = Group(_entries(params, position, matrix.rows, vocabulary))
+    runtime = _runtime(
+        dispatch.device_for(backend, matrix.library), vocabulary, checks.choice("plan", plan, PLANS)
+    )
+    with runtime as engine:
+        try:
+            return Result(runtime.draw(call, group))
+        finally:
+            for entry in group.members:
+                engine.release(entry)
+            if engine.memory().total > _KEPT_BYTES:
+                engine.suspend()
+
+
+def sample(
+    logits: Any,
+    params: Params = None,
+    *,
+    position: Any = 0,
+    mask: Any = None,
+    unconditional: Any = None,
+    vocab_size: int | None = None,
+    vocab_start: int = 0,
+    backend: str | Device | None = None,
+    plan: str = "auto",
+) -> Result:
+    """Draws a token from each row. `params` and `position` are one for all rows, or one per row.
+
+    Rows that share a seed and a position share their noise.
+    """
+    return _draw(
+        Expansion.NONE, logits, params, position, mask, unconditional, vocab_size, vocab_start, backend, plan
+    )
+
+
+def probs(
+    logits: Any,
+    params: Params = None,
+    *,
+    position: Any = 0,
+    mask: Any = None,
+    unconditional: Any = None,
+    vocab_size: int | None = None,
+    vocab_start: int = 0,
+    backend: str | Device | None = None,
+    plan: str = "auto",
+) -> Any:
+    """The float32 [rows, vocab] distribution that `sample` draws from. A failed row is all zeros."""
+    arguments = logits, params, position, mask, unconditional, vocab_size, vocab_start, backend, plan
+    return _draw(Expansion.PROBS, *arguments).probs
+
+
+def filter_logits(
+    logits: Any,
+    params: Params = None,
+    *,
+    position: Any = 0,
+    mask: Any = None,
+    unconditional: Any = None,
+    vocab_size: int | None = None,
+    vocab_start: int = 0,
+    backend: str | Device | None = None,
+    plan: str = "auto",
+) -> Any:
+    """The float32 [rows, vocab] scores, before temperature, with -inf at every dropped token."""
+    arguments = logits, params, position, mask, unconditional, vocab_size, vocab_start, backend, plan
+    return _draw(Expansion.SCORES, *arguments).probs
