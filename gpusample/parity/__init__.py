@@ -1,0 +1,16 @@
+"""One list of cases that every backend and plan must answer with the same bits.
+
+The tests and `gpusample check` both run it.
+"""
+
+from . import filters, histories, known, near_ties, scores, shapes
+from .compare import Difference, first_difference, golden_difference
+from .trial import Case, Record, run
+
+CASES: dict[str, Case] = {
+    f"{module.__name__.rpartition('.')[2]}/{name}": case
+    for module in (known, filters, scores, shapes, histories, near_ties)
+    for name, case in module.CASES.items()
+}
+
+__all__ = ["CASES", "Case", "Difference", "Record", "first_difference", "golden_difference", "run"]
