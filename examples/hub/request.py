@@ -1,0 +1,121 @@
+"""An OpenAI chat request: checked, then opened as sequences. Every refusal names its parameter."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import BaseModel, BeforeValidator, Field
+
+import gpusample as gs
+
+from .model import Model
+from .scheduler import Choice, Delta
+from .text import TextStream
+
+# Answering as if these had not been sent would mislead the client.
+UNSUPPORTED = ("tools", "functions", "audio", "web_search_options", "grammar", "structured_outputs")
+
+Count = Annotated[int, Field(strict=True, ge=1)]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
+AsList = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+AsParts = BeforeValidator(
+    lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value
+)
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[list[TextPart], AsParts]
+
+    def for_template(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": "\n".join(part.text for part in self.content)}
+
+
+class JsonSchema(BaseModel):
+    rules: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def rules(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise gs.ParameterError("response_format", "response_format needs its json_schema")
+        return self.json_schema.rules
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class Body(BaseModel, extra="allow"):
+    """The keys that are the hub's job. The others are for `SamplingParams.from_openai`."""
+
+    messages: list[Message] = Field(min_length=1)
+    n: Annotated[Count, Field(le=8)] | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    stop: Annotated[list[StopString], Field(max_length=16), AsList] | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+
+@dataclass
+class Chat:
+    body: Body
+    prompt_tokens: int
+    choices: list[Choice]
+    outbox: asyncio.Queue[Delta | Exception]
+
+
+def open_chat(raw: bytes, model: Model, sampler: gs.Sampler) -> Chat:
+    body = _parse(raw)
+    settings = body.model_extra or {}
+    for key in UNSUPPORTED:
+        if settings.get(key) not in (None, []):
+            raise gs.ParameterError(key, f"this hub does not support {key}; leave it out")
+    params = gs.SamplingParams.from_openai(settings, defaults=model.defaults, tokenize=model.tokenize)
+    prompt = model.prompt([message.for_template() for message in body.messages])
+    max_tokens = _max_tokens(body, len(prompt), model.context_length)
+    schema = body.response_format.rules() if body.response_format else None
+    grammar = None if schema is None else model.grammar(schema)
+
+    chat = Chat(body, len(prompt), [], asyncio.Queue())
+    for index in range(body.n or 1):
+        # The last check, of ids against the vocabulary. If it fails it fails first, with nothing to close.
+        sequence = sampler.add(params.for_choice(index), prompt)
+        text, own_grammar = TextStream(body.stop or []), grammar and grammar.deep_copy()
+        chat.choices.append(Choice(index, sequence, prompt, max_tokens, text, own_grammar, chat.outbox))
+    return chat
+
+
+def _parse(raw: bytes) -> Body:
+    try:
+        return Body.model_validate_json(raw)
+    except pydantic.ValidationError as refusal:
+        error = refusal.errors()[0]
+        path = [str(key) for key in error["loc"]] or ["body"]
+        raise gs.ParameterError(path[0], f"{'.'.join(path)}: {error['msg']}") from None
+
+
+def _max_tokens(body: Body, prompt_tokens: int, context_length: int) -> int:
+    room = context_length - prompt_tokens
+    if room < 1:
+        message = f"messages take {prompt_tokens} tokens, but the model's context is {context_length}"
+        raise gs.ParameterError("messages", message)
+    key = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+    wanted = body.max_completion_tokens or body.max_tokens or room
+    if wanted > room:
+        raise gs.ParameterError(key, f"{key} is {wanted}, but the context has room for {room}")
+    return wanted
