@@ -1,0 +1,117 @@
+"""What is measured: the requests, and the cells of the grid."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from gpusample import SamplingParams
+
+VOCABULARY = 151_936
+SPOT_VOCABULARIES = (32_000, 50_257, 262_144)
+ROWS = (1, 8, 64, 256)
+DTYPES = ("float32", "bfloat16")
+MIXED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Workload:
+    description: str
+    params: tuple[SamplingParams, ...]  # rows take these in turn
+    plan: str = "auto"
+    history: int = 0
+    masked: bool = False
+    drafts: int = 0
+    draft_probs: bool = False
+
+
+_CHAT = SamplingParams(temperature=0.7, top_k=50, top_p=0.9)
+_NUCLEUS = SamplingParams(temperature=0.7, top_p=0.95)
+_FLAT = SamplingParams(temperature=1.5, top_p=0.95)
+_MIN_P = SamplingParams(min_p=0.05)
+_WIDE = SamplingParams(top_k=1000, top_p=0.95)
+_PENALTIES = _CHAT.replace(
+    repetition_penalty=1.1,
+    frequency_penalty=0.1,
+    presence_penalty=0.1,
+    penalize_prompt="all",
+    logit_bias={token: 1.0 if token % 2 else -2.0 for token in range(100, 360, 13)},
+)
+_LLAMA_CPP = SamplingParams.from_llama_cpp({}).replace(
+    dry_multiplier=0.8, dry_window=None, dry_breaker_ids=(18, 26, 42, 198), xtc_probability=0.5
+)
+
+WORKLOADS = {
+    "chat": Workload("T 0.7, top-k 50, top-p 0.9", (_CHAT,)),
+    "nucleus": Workload("T 0.7, top-p 0.95", (_NUCLEUS,)),
+    "flat": Workload("T 1.5, top-p 0.95", (_FLAT,)),
+    "min-p": Workload("T 1, min-p 0.05", (_MIN_P,)),
+    "wide": Workload("T 1, top-k 1000, top-p 0.95", (_WIDE,)),
+    "plain": Workload("T 1", (SamplingParams(),)),
+    "greedy": Workload("T 0", (SamplingParams(temperature=0),)),
+    "sort": Workload('nucleus with `plan="sort"`, beside PyTorch\'s sort only', (_NUCLEUS,), plan="sort"),
+    "mixed": Workload(
+        "chat, nucleus, flat, min-p and wide in turn, row by row", (_CHAT, _NUCLEUS, _FLAT, _MIN_P, _WIDE)
+    ),
+    "penalties": Workload(
+        "chat, three penalties over 2,048 tokens, 20 biases and a mask",
+        (_PENALTIES,),
+        history=2048,
+        masked=True,
+    ),
+    "logprobs": Workload(
+        "penalties, with 5 raw logprobs", (_PENALTIES.replace(logprobs=5),), history=2048, masked=True
+    ),
+    "llama.cpp": Workload(
+        "llama.cpp's default chain, DRY over 4,096 tokens, XTC at 0.5", (_LLAMA_CPP,), history=4096
+    ),
+    "verify": Workload("`verify` of 4 drafts under chat", (_CHAT,), drafts=4),
+    "verify-probs": Workload("verify, with `draft_probs`", (_CHAT,), drafts=4, draft_probs=True),
+    "chat-select": Workload('chat with `plan="select"`', (_CHAT,), plan="select"),
+    "k256-select": Workload("chat-select with top-k 256", (_CHAT.replace(top_k=256),), plan="select"),
+}
+MIXED = ("chat", "nucleus", "flat", "min-p", "wide")
+BASIC = (*MIXED, "plain", "greedy", "sort")
+FEATURES = ("penalties", "logprobs", "llama.cpp")
+VERIFY = ("verify", "verify-probs")
+SCRATCH = ("chat-select", "k256-select")
+
+
+class Cell(NamedTuple):
+    workload: str
+    rows: int
+    dtype: str = "float32"
+    inputs: str = "real"  # or "normal" or "equal"
+    vocab: int = VOCABULARY
+
+    @property
+    def spec(self) -> Workload:
+        return WORKLOADS[self.workload]
+
+    @property
+    def logit_rows(self) -> int:
+        return self.rows * (self.spec.drafts + 1)
+
+    @property
+    def logit_bytes(self) -> int:
+        return self.logit_rows * self.vocab * (4 if self.dtype == "float32" else 2)
+
+    def baselines(self) -> list[Cell]:
+        """Our own cells, by whose time this one's target is set."""
+        if self.workload == "mixed":
+            return [self._replace(workload=name) for name in MIXED]
+        if self.workload in FEATURES + VERIFY or self.inputs == "equal":
+            return [self._replace(workload="chat", rows=self.logit_rows, inputs="real")]
+        return []
+
+    def __str__(self) -> str:
+        inputs = "" if self.inputs == "real" else f" {self.inputs}"
+        vocab = "" if self.vocab == VOCABULARY else f" vocab {self.vocab}"
+        return f"{self.workload} x{self.rows} {self.dtype}{inputs}{vocab}"
+
+
+@cache
+def row_params(workload: str, row: int) -> SamplingParams:
+    choices = WORKLOADS[workload].params
+    return choices[row % len(choices)].replace(seed=1000 + row)
