@@ -1,0 +1,109 @@
+"""`gpusample generate`. PyTorch takes seconds to import, so that waits until the arguments are checked."""
+
+import argparse
+import importlib.util
+import secrets
+import sys
+from functools import partial
+from typing import Any
+
+from .. import checks
+from ..dispatch import get_device
+from ..errors import GpuSampleError, ParameterError
+from ..params import SamplingParams
+from . import options
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PROMPT = "Explain how a rainbow forms."
+# For what a model's generation config leaves out. Small models ramble at a temperature of 1.
+_FALLBACK = SamplingParams(temperature=0.7, top_k=50, top_p=0.9)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", default=_PROMPT, help="default: %(default)r")
+    parser.add_argument("--model", default=_MODEL, help="a hub name or a folder (default: %(default)s)")
+    parser.add_argument("--max-tokens", type=int, default=64, metavar="N", help="default: %(default)s")
+    parser.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
+    parser.add_argument(
+        "--model-device", metavar="DEVICE", help="where PyTorch runs the model (default: cuda, else cpu)"
+    )
+    options.add_options(parser)
+
+
+def _load(name: str, device: str | None) -> tuple[Any, Any]:
+    if not all(importlib.util.find_spec(module) for module in ("torch", "transformers")):
+        raise GpuSampleError(
+            "generate needs PyTorch and transformers: install gpusample's transformers extra"
+        )
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        # Most CPUs only emulate the half-precision types.
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            name, dtype="float32" if device == "cpu" else "auto"
+        )
+        return model.to(device), AutoTokenizer.from_pretrained(name)
+    except Exception as error:  # the hub, the file formats and PyTorch each have their own kinds
+        cause = str(error).strip().partition("\n")[0]
+        raise GpuSampleError(f"cannot load {name} on {device}: {cause}") from error
+
+
+def _encode(args: argparse.Namespace, model: Any, tokenizer: Any) -> Any:
+    if tokenizer.chat_template and not args.raw:
+        messages = [{"role": "user", "content": args.prompt}]
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+    else:
+        inputs = tokenizer(args.prompt, return_tensors="pt", return_token_type_ids=False)
+    length = inputs["input_ids"].shape[1]
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if context and length + args.max_tokens > context:
+        raise ParameterError(
+            "max_tokens",
+            f"a prompt of {length} tokens and --max-tokens {args.max_tokens} exceed the model's {context}",
+        )
+    return inputs.to(model.device)
+
+
+def _check(args: argparse.Namespace) -> None:
+    checks.integer("--max-tokens", args.max_tokens, 1)
+    SamplingParams(**options.given_flags(args))
+    if not args.prompt:
+        raise ParameterError("prompt", "the prompt is empty")
+    if any("\ud800" <= character <= "\udfff" for character in args.prompt):
+        raise ParameterError("prompt", f"the prompt is not valid {sys.getfilesystemencoding()}")
+
+
+def run(args: argparse.Namespace) -> int:
+    _check(args)
+    config = options.read_config(args)
+    device = get_device(args.backend)
+    model, tokenizer = _load(args.model, args.model_device)
+
+    from transformers import TextStreamer
+
+    from ..integrations.transformers import generate
+
+    settings = model.generation_config.to_diff_dict() | {"do_sample": True}
+    defaults = SamplingParams.from_hf(settings, defaults=_FALLBACK)
+    params = options.params_from(args, config, defaults, partial(tokenizer.encode, add_special_tokens=False))
+    if params.seed is None:
+        params = params.replace(seed=secrets.randbits(32))  # picked here, so that it can be printed
+
+    inputs = _encode(args, model, tokenizer)
+    output = generate(
+        model,
+        params,
+        backend=device,
+        plan=args.plan,
+        vocab_size=min(len(tokenizer), model.config.get_text_config().vocab_size),
+        max_new_tokens=args.max_tokens,
+        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        **inputs,
+    )
+    count = output.shape[1] - inputs["input_ids"].shape[1]
+    print(f"[{count} tokens, seed {params.seed}, sampled on {device.label} ({device.name})]", file=sys.stderr)
+    return 0

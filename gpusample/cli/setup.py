@@ -1,0 +1,14 @@
+"""`gpusample setup vulkan`."""
+
+import argparse
+
+from ..backends import kompute_build
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("backend", choices=["vulkan"], help="vulkan builds Kompute for this Python")
+
+
+def run(args: argparse.Namespace) -> int:
+    kompute_build.install()
+    return 0

@@ -1,0 +1,1 @@
+"""gpusample inside other libraries, one module each. Importing a module imports its library."""
