@@ -1,11 +1,45 @@
-"""The cases of `gpusample check`, one test each."""
+"""The parity cases, one test each, and `gpusample check`, which runs them for users."""
 
+import json
+import shlex
+import subprocess
+import sys
 from functools import cache
 
+import numpy as np
 import pytest
 
+import gpusample as gs
 from gpusample import parity
+from gpusample.cli import main
 from gpusample.parity.compare import golden_tokens
+from gpusample.reference import noise
+
+SMALL = "shapes/width-33"
+
+# Changes one bit of a Philox multiplier in the finish kernel, and runs the command line.
+WRONG_KERNEL = """
+import struct, sys
+from gpusample import codegen, selftest
+from gpusample.reference.noise import MULTIPLIERS
+
+def spoiled(render, spell):
+    def wrong(name):
+        right = render(name)
+        if name != "finish":
+            return right
+        assert spell(MULTIPLIERS[0]) in right
+        return right.replace(spell(MULTIPLIERS[0]), spell(MULTIPLIERS[0] ^ 2))
+    return wrong
+
+codegen.spirv = spoiled(codegen.spirv, struct.Struct("<I").pack)
+codegen.cuda_source = spoiled(codegen.cuda_source, str)
+if sys.argv[1] == "unproved":
+    selftest.prove = lambda device: None
+
+from gpusample.cli import main
+sys.exit(main(sys.argv[2:]))
+"""
 
 
 @cache
@@ -26,3 +60,88 @@ def test_case(name, target):
 
 def test_every_case_and_no_other_has_golden_tokens():
     assert list(golden_tokens()) == list(parity.CASES), "run python -m gpusample.parity"
+
+
+def test_one_bit_of_any_field_is_a_difference():
+    records, fields = parity.run(parity.CASES[SMALL], "cpu"), set()
+    for record in records:
+        for field, values in record.fields.items():
+            values.view(np.uint32)[-1] ^= 1
+            assert parity.first_difference(records, reference(SMALL)).place.startswith(f"{field}[")
+            values.view(np.uint32)[-1] ^= 1
+            fields.add(field)
+    assert parity.first_difference(records, reference(SMALL)) is None
+    assert fields == {
+        "tokens",
+        "status",
+        "logprobs",
+        "ranks",
+        "top_ids",
+        "top_logprobs",
+        "probs",
+        "filter_logits",
+    }
+
+
+def test_check_reports_device_and_driver(backend, capsys):
+    info, command = gs.get_device(backend).info, ["check", "--backend", backend, "--case", SMALL]
+    assert main(command) == 0
+    table, progress = capsys.readouterr()
+    assert info.name in table
+    assert info.driver in table
+    assert SMALL in progress
+
+    assert main([*command, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    results = [each for each in report["results"] if each["backend"] == info.label]
+    assert report["ok"]
+    assert [each["plan"] for each in results] == (["auto"] if backend == "cpu" else ["select", "sort"])
+    assert {(each["device"], each["driver"], each["passed"]) for each in results} == {
+        (info.name, info.driver, 1)
+    }
+
+
+def test_check_covers_every_device_by_default(capsys):
+    main(["check", "--case", SMALL, "--json"])
+    report, found = json.loads(capsys.readouterr().out), gs.devices()
+    assert {each["backend"] for each in report["results"]} == {info.label for info in found if info.available}
+    assert [each["reason"] for each in report["unavailable"]] == [
+        info.reason for info in found if info.reason
+    ]
+
+
+def test_check_refuses_an_unknown_case(capsys):
+    assert main(["check", "--case", "filter"]) == 2
+    assert "filters" in capsys.readouterr().err
+
+
+def test_golden_tokens_catch_a_changed_reference(monkeypatch, capsys):
+    monkeypatch.setattr(noise, "KEY_STEPS", noise.KEY_STEPS[::-1])
+    assert main(["check", "--backend", "cpu", "--case", "known", "--case", SMALL]) == 1
+    printed = capsys.readouterr().out
+    assert "the golden" in printed
+    assert SMALL in printed
+    reproducer = printed.split("To see it again: gpusample ")[1].splitlines()[0]
+    assert main(shlex.split(reproducer)) == 1
+
+
+def check_wrong_kernel(opening, backend):
+    arguments = ["check", "--backend", backend, "--plan", "select", "--case", SMALL, "--json"]
+    command = [sys.executable, "-c", WRONG_KERNEL, opening, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+
+
+def test_check_catches_a_wrong_kernel(gpu_backend):
+    child = check_wrong_kernel("unproved", gpu_backend)
+    assert (child.returncode, "Traceback" in child.stderr) == (1, False), child.stderr
+    report = json.loads(child.stdout)
+    gpu, cpu = report["results"]
+    assert (report["ok"], gpu["passed"], cpu["passed"]) == (False, 0, 1)
+    assert "tokens[" in gpu["failures"][0]["problem"]
+    assert gpu["failures"][0]["reproduce"].endswith(f"--plan select --case {SMALL}")
+
+
+def test_a_wrong_kernel_is_refused_when_the_device_opens(gpu_backend):
+    child = check_wrong_kernel("proved", gpu_backend)
+    assert (child.returncode, child.stdout, "Traceback" in child.stderr) == (1, "", False), child.stderr
+    assert gs.get_device(gpu_backend).name in child.stderr

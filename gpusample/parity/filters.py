@@ -162,8 +162,8 @@ _ROWS: dict[str, Callable[[], Any]] = {
     "adjacent-floats": lambda: inputs.adjacent(14, 2, WIDTH, 700),
     "flat-40001": lambda: inputs.bell(15, 1, 40_001, 2**-10),
     "peaked-40001": lambda: inputs.peaked(16, 2, 40_001),
-    "rising-and-falling": lambda: (np.arange(WIDTH, dtype=np.float32) / 256)[None] * np.float32([[1], [-1]]),
-    "far-from-zero": lambda: inputs.peaked(18, 2, WIDTH) + np.float32([[1e6], [-3e4]]),
+    "rising-and-falling": lambda: np.outer([1 / 256, -1 / 256], np.arange(WIDTH)).astype(np.float32),
+    "far-from-zero": lambda: inputs.peaked(18, 2, WIDTH) + np.array([[1e6], [-3e4]], np.float32),
     "steep": lambda: inputs.peaked(20, 2, WIDTH) * np.float32(64),
 }
 

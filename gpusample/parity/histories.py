@@ -108,7 +108,7 @@ def _shifted(trial: Trial) -> None:
 
 def _long(trial: Trial) -> None:
     sampler = trial.sampler(WIDTH)
-    rules = [
+    rules: list[Settings] = [
         {"dry_multiplier": 0.01, "dry_base": 1.02},
         {"dry_multiplier": 0.5, "dry_base": 1.01, "dry_window": 200, "dry_breaker_ids": [9]},
         {"no_repeat_ngram_size": 256},

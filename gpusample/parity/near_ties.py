@@ -110,7 +110,7 @@ def _around_win(row: Any, token: int, params: SamplingParams, position: int) -> 
         rows.view(np.int32)[:, token] = bits
         return rows
 
-    low, high = np.float32([2**-4, 64]).view(np.int32).tolist()
+    low, high = np.array([2**-4, 64], np.float32).view(np.int32).tolist()
     edge = _flip(lambda bits: _token(rows_at(bits), params, position) == token, low, high)
     return rows_at(*range(edge - 2, edge + 2))
 
