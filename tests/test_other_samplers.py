@@ -1,0 +1,300 @@
+"""The final distribution on real rows, beside what transformers' and llama.cpp's own code gives."""
+
+import ctypes
+import string
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import gpusample as gs
+from gpusample.parity import inputs
+
+ROWS = range(0, 64, 8)
+
+
+def ours(logits, params, prompt=(), accepted=(), **options):
+    with gs.Sampler(len(logits), backend="cpu") as sampler:
+        return sampler.probs(logits, [sampler.add(params, prompt, tokens=accepted)], **options)[0]
+
+
+def untied(row):
+    """float16 logits tie often, and the others break ties at a cut as their sort happens to."""
+    values = row.astype(np.float32)
+    order = np.argsort(-values, kind="stable")
+    values[order] -= np.arange(len(values), dtype=np.float32) * 2**-17
+    assert len(np.unique(values)) == len(values)
+    return values
+
+
+def repetitive(logits, key):
+    """A prompt and accepted tokens made of the row's likeliest, which end in a repeat."""
+    history = np.argsort(-logits)[inputs.integers(key, 90, 5)].tolist()
+    history += history[60:65]
+    return history[:50], history[50:]
+
+
+def assert_same(got, scores):
+    wanted = softmax(np.asarray(scores, np.float64))
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5)
+    assert np.array_equal(got > 1e-30, wanted > 1e-30)
+
+
+@pytest.fixture(scope="module")
+def hf():
+    pytest.importorskip("torch")
+    return pytest.importorskip("transformers")
+
+
+def processed(processors, logits, history):
+    import torch
+
+    # In float64, so that their rounding does not move a cut.
+    scores, ids = torch.tensor(logits[None], dtype=torch.float64), torch.tensor([history], dtype=torch.long)
+    for processor in processors:
+        scores = processor(ids, scores)
+    return scores[0].numpy()
+
+
+WARPERS = {
+    "temperature": "TemperatureLogitsWarper",
+    "top_k": "TopKLogitsWarper",
+    "top_p": "TopPLogitsWarper",
+    "min_p": "MinPLogitsWarper",
+    "typical_p": "TypicalLogitsWarper",
+    "epsilon_cutoff": "EpsilonLogitsWarper",
+    "eta_cutoff": "EtaLogitsWarper",
+}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.6},
+        {"top_k": 50},
+        {"top_p": 0.9},
+        {"temperature": 1.3, "top_p": 0.8},
+        {"top_p": 0.1, "min_keep": 5},
+        {"min_p": 0.05},
+        {"min_p": 0.9, "min_keep": 5},
+        {"typical_p": 0.3},
+        {"typical_p": 0.9},
+        {"typical_p": 0.05, "min_keep": 5},
+        {"epsilon_cutoff": 3e-4},
+        {"epsilon_cutoff": 0.5, "min_keep": 5},
+        {"eta_cutoff": 2e-3},
+        {"eta_cutoff": 0.5, "min_keep": 5},
+        dict(zip(WARPERS, (1.4, 200, 0.97, 0.002, 0.95, 1e-3, 5e-3), strict=True)),
+    ],
+    ids=str,
+)
+def test_filters_match_transformers(settings, hf, real_rows):
+    least = {"min_tokens_to_keep": settings.get("min_keep", 1)}
+    warpers = [
+        getattr(hf, warper)(settings[name], **({} if name == "temperature" else least))
+        for name, warper in WARPERS.items()
+        if name in settings
+    ]
+    for row in ROWS:
+        logits = untied(real_rows[row])
+        assert_same(ours(logits, gs.SamplingParams(**settings)), processed(warpers, logits, []))
+
+
+def test_ties_at_the_kth_score_stay_as_in_transformers(hf, real_rows):
+    logits = np.rint(real_rows[0]).astype(np.float32)
+    got = ours(logits, gs.SamplingParams(top_k=50))
+    assert np.count_nonzero(got) > 50
+    assert_same(got, processed([hf.TopKLogitsWarper(50)], logits, []))
+
+
+HF_RULES = {
+    "repetition": lambda hf, best, end: (
+        {"repetition_penalty": 1.3},
+        hf.RepetitionPenaltyLogitsProcessor(1.3),
+    ),
+    "bias": lambda hf, best, end: (
+        {"logit_bias": {best[0]: -2.5, best[3]: 1.0}},
+        hf.SequenceBiasLogitsProcessor({(best[0],): -2.5, (best[3],): 1.0}),
+    ),
+    "suppress": lambda hf, best, end: (
+        {"logit_bias": dict.fromkeys(best[:2], -np.inf)},
+        hf.SuppressTokensLogitsProcessor(best[:2]),
+    ),
+    "allowed": lambda hf, best, end: (
+        {"allowed_token_ids": best[1:]},
+        hf.PrefixConstrainedLogitsProcessor(lambda *_: best[1:], 1),
+    ),
+    "n-grams": lambda hf, best, end: ({"no_repeat_ngram_size": 4}, hf.NoRepeatNGramLogitsProcessor(4)),
+    "bad words": lambda hf, best, end: (
+        {"bad_words_ids": (words := [[best[1]], [*end, best[0]], [best[7], best[2]]])},
+        hf.NoBadWordsLogitsProcessor(words),
+    ),
+    "min_tokens": lambda hf, best, end: (
+        {"min_tokens": 46, "stop_token_ids": best[5:7]},
+        hf.MinNewTokensLengthLogitsProcessor(50, 46, best[5:7]),
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", HF_RULES)
+def test_score_rules_match_transformers(rule, hf, real_rows):
+    for row in ROWS:
+        logits = untied(real_rows[row])
+        prompt, accepted = repetitive(logits, row)
+        settings, processor = HF_RULES[rule](hf, np.argsort(-logits)[:8].tolist(), accepted[-2:])
+        scores = processed([processor], logits, prompt + accepted)
+        assert not np.array_equal(scores, logits)
+        assert_same(ours(logits, gs.SamplingParams(**settings), prompt, accepted), scores)
+
+
+def test_guidance_matches_transformers_up_to_a_shift_that_repetition_sees(hf, real_rows):
+    import torch
+
+    logits, unconditional = real_rows[:2].astype(np.float32)
+    guide = hf.UnbatchedClassifierFreeGuidanceLogitsProcessor(1.5, model=None)
+    guide.get_unconditional_logits = lambda _: torch.tensor(unconditional[None, None], dtype=torch.float64)
+    params, best = gs.SamplingParams(guidance_scale=1.5), [int(np.argmax(1.5 * logits - 0.5 * unconditional))]
+    assert_same(ours(logits, params, unconditional=unconditional), processed([guide], logits, best))
+
+    got = ours(logits, params.replace(repetition_penalty=1.3), best, unconditional=unconditional)
+    theirs = softmax(processed([guide, hf.RepetitionPenaltyLogitsProcessor(1.3)], logits, best))
+    assert np.abs(got - theirs).max() > 0.01
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return pytest.importorskip("llama_cpp")
+
+
+def sampled(llama, samplers, logits, history=()):
+    """The logits that a chain of llama.cpp's samplers leaves."""
+    chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+    for sampler in samplers:
+        llama.llama_sampler_chain_add(chain, sampler)
+    for token in history:
+        llama.llama_sampler_accept(chain, token)
+    entries = np.zeros(len(logits), [("id", "i4"), ("logit", "f4"), ("p", "f4")])
+    entries["id"], entries["logit"] = np.arange(len(logits)), logits
+    candidates = llama.llama_token_data_array(
+        entries.ctypes.data_as(llama.llama_token_data_p), len(logits), -1, False
+    )
+    llama.llama_sampler_apply(chain, ctypes.byref(candidates))
+    left = np.frombuffer(ctypes.string_at(candidates.data, candidates.size * entries.itemsize), entries.dtype)
+    llama.llama_sampler_free(chain)
+    scores = np.full(len(logits), -np.inf)
+    scores[left["id"]] = left["logit"]
+    return scores
+
+
+def dry(llama, params, vocab=None, breakers=()):
+    texts = (ctypes.c_char_p * len(breakers))(*breakers)
+    numbers = params.dry_multiplier, params.dry_base, params.dry_allowed_length, params.dry_window
+    return llama.llama_sampler_init_dry(vocab, *numbers, texts, len(breakers))
+
+
+def default_chain(llama, params, width):
+    """In the order of llama.cpp's server."""
+    least = params.min_keep
+    penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+    return [
+        llama.llama_sampler_init_penalties(width, params.penalty_window, *penalties),
+        dry(llama, params),
+        llama.llama_sampler_init_top_n_sigma(params.top_n_sigma),
+        llama.llama_sampler_init_top_k(params.top_k),
+        llama.llama_sampler_init_typical(params.typical_p, least),
+        llama.llama_sampler_init_top_p(params.top_p, least),
+        llama.llama_sampler_init_min_p(params.min_p, least),
+        llama.llama_sampler_init_xtc(params.xtc_probability, params.xtc_threshold, least, 0),
+        llama.llama_sampler_init_temp_ext(
+            params.temperature, params.dynatemp_range, params.dynatemp_exponent
+        ),
+    ]
+
+
+OFF = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+REQUESTS = {
+    "defaults": {},
+    "penalties": {**OFF, "repeat_penalty": 1.2, "frequency_penalty": 0.1, "presence_penalty": 0.3},
+    "dry": {**OFF, "dry_multiplier": 0.8, "dry_base": 1.3},
+    "dry-short": {**OFF, "dry_multiplier": 2, "dry_allowed_length": 1, "dry_penalty_last_n": 20},
+    "xtc": {**OFF, "xtc_probability": 1, "xtc_threshold": 0.05},
+    "xtc-min-keep": {**OFF, "top_k": 6, "xtc_probability": 1, "xtc_threshold": 0.03, "min_keep": 4},
+    "top-n-sigma": {**OFF, "top_n_sigma": 1.5, "temperature": 1.5},
+    "typical": {**OFF, "top_k": 100, "typical_p": 0.7},
+    "dynatemp": {**OFF, "top_k": 200, "dynatemp_range": 0.6},
+    "dynatemp-exponent": {"dynatemp_range": 1.5, "dynatemp_exponent": 0.7},
+    "everything": {
+        "repeat_penalty": 1.05, "dry_multiplier": 0.8, "top_n_sigma": 3, "typical_p": 0.98,
+        "xtc_probability": 1, "dynatemp_range": 0.3,
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_requests_match_llama_cpp(name, llama, real_rows):
+    params, changed = gs.SamplingParams.from_llama_cpp({"dry_sequence_breakers": [], **REQUESTS[name]}), 0
+    for row in ROWS:
+        logits = untied(real_rows[row])
+        prompt, accepted = repetitive(logits, row)
+        scores = sampled(llama, default_chain(llama, params, len(logits)), logits, prompt + accepted)
+        changed += not np.array_equal(scores, logits)
+        assert_same(ours(logits, params, prompt, accepted), scores)
+    assert changed >= 3
+
+
+@pytest.fixture(scope="module")
+def letters(llama, tmp_path_factory):
+    """A vocabulary whose token t is the t-th letter, since llama.cpp takes DRY's breakers as text."""
+    path = tmp_path_factory.mktemp("gguf") / "letters.gguf"
+    writer = pytest.importorskip("gguf").GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*string.ascii_lowercase, "<0x0A>"])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    options = llama.llama_model_default_params()
+    options.vocab_only = True
+    model = llama.llama_model_load_from_file(bytes(path), options)
+    assert model
+    yield llama.llama_model_get_vocab(model)
+    llama.llama_model_free(model)
+
+
+def test_one_token_dry_breakers_match_llama_cpp(llama, letters):
+    logits, changed = inputs.bell(1, 1, 26, 1)[0], 0
+    params = gs.SamplingParams(dry_multiplier=0.8, dry_window=64, dry_breaker_ids=[5])
+    for key in range(60):
+        history = (inputs.integers(key, 40, 3) + 3).tolist()
+        got = ours(logits, params, history)
+        assert_same(got, sampled(llama, [dry(llama, params, letters, [b"f"])], logits, history))
+        changed += not np.array_equal(got, ours(logits, params.replace(dry_breaker_ids=()), history))
+    assert changed > 20
+
+
+@pytest.mark.parametrize(
+    ("settings", "logits", "kept_here", "kept_there"),
+    [
+        ({"top_k": 2}, [3, 1, 1, 1, 0], 4, 2),
+        ({"typical_p": 0.3}, [0, 0, 0, 0, -9], 4, 2),
+        ({"top_n_sigma": 1, "logit_bias": [[4, False]]}, [3, 2, 1, 0, -np.inf], 2, 2),
+    ],
+)
+def test_ties_and_bans_beside_llama_cpp(settings, logits, kept_here, kept_there, llama):
+    params, logits = gs.SamplingParams.from_llama_cpp({**OFF, **settings}), np.float32(logits)
+    assert np.count_nonzero(ours(logits, params)) == kept_here
+    assert np.isfinite(sampled(llama, default_chain(llama, params, 5), logits)).sum() == kept_there
+
+
+def test_llama_cpp_counts_banned_tokens_in_dynamic_temperature(llama):
+    logits, params = np.float32([2, 1, 0, *[-np.inf] * 20]), gs.SamplingParams(dynatemp_range=0.5)
+    theirs = [
+        sampled(llama, [llama.llama_sampler_init_temp_ext(1, 0.5, 1)], logits[:size]) for size in (3, 23)
+    ]
+    assert_same(ours(logits, params)[:3], theirs[0])
+    assert np.abs(ours(logits, params) - softmax(theirs[1])).max() > 0.05
+
+
+def test_transformers_keeps_ties_at_top_k_1(hf):
+    logits = np.float32([1, 5, 5])
+    assert ours(logits, gs.SamplingParams(top_k=1)).tolist() == [0, 1, 0]
+    assert softmax(processed([hf.TopKLogitsWarper(1)], logits, [])).tolist() == [0, 0.5, 0.5]
