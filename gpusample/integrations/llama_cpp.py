@@ -168,7 +168,8 @@ class Llama(llama_cpp.Llama):
         if self._requires_eval or not 0 <= first <= index < self.n_tokens:
             raise ParameterError(
                 "idx",
-                f"there are no logits for idx={index}; call eval first, and for any but the last token pass logits_all=True to Llama",
+                f"there are no logits for idx={index}; call eval first, "
+                "and for any but the last token pass logits_all=True to Llama",
             )
         if self._logits_all:
             return self.scores[index]
