@@ -73,14 +73,15 @@ class Kernel(NamedTuple):
     name: str
     workgroup_size: int
     capacity: int = 1024  # ranks that fit in shared memory
-    dtype: int = 0
+    dtype: int = 3  # the index in FLOAT_TYPES, or 3 for any
     full: int = 0
     race: int = 0
+    resident_groups: int = 1  # how many should fit on one multiprocessor, which bounds CUDA's registers
 
 
 class Launch(NamedTuple):
     kernel: Kernel
-    grid: tuple[int, int]
+    grid: tuple[int, int, int]
     scalars: tuple[int, ...]
 
 

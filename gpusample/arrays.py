@@ -114,9 +114,8 @@ def read_mask(value: Any, vocab_size: int) -> Matrix:
     return words
 
 
-def host_integers(name: str, value: Any, low: int, high: int) -> Matrix:
+def on_host(matrix: Matrix, low: int, high: int) -> Matrix:
     """Integers that the host must know, wherever they come from."""
-    matrix = read_integers(name, value)
     if matrix.address is not None:
         matrix.move_to_host()
     check_range(matrix, low, high)

@@ -18,7 +18,7 @@ class Batch:
     def __init__(self, runtime: Runtime, pin: Pin) -> None:
         self._runtime, self._pin = runtime, pin
         self._sequences: list[Sequence | None] = []  # keeps the members from being collected
-        with runtime:
+        with runtime.locked():
             engine, group = runtime.engine_for(), Group([None] * pin.rows, pin)
             try:
                 engine.pin(group)
@@ -34,7 +34,8 @@ class Batch:
             raise ParameterError(
                 "sequences", f"sequences lists {len(sequences)} rows, but the batch has {pin.rows}"
             )
-        with runtime as engine:
+        with runtime.locked():
+            engine = runtime.engine
             before = self._group(runtime)
             idle: list[Entry | None] = [None] * (pin.rows - len(sequences))
             after = Group(entries_of(runtime, sequences, idle_rows=True) + idle, pin)
@@ -53,7 +54,8 @@ class Batch:
         """Frees the batch's memory and lets its members go. Do not replay its graphs afterwards."""
         runtime = self._runtime
         if self._pin in runtime.batches and not runtime.engine.device.forked:
-            with runtime as engine:
+            with runtime.locked():
+                engine = runtime.engine
                 self.assign([])
                 del runtime.batches[self._pin]
                 engine.unpin(self._pin)

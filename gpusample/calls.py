@@ -118,6 +118,8 @@ def _per_sequence(name: str, value: Any, rows: int, most_axes: int, low: int, hi
         )
     if len(matrix.shape) == 1:
         matrix = matrix.as_column()
+    if matrix.width > MAX_HISTORY:
+        raise matrix.refusal(f"is longer than a history can be ({MAX_HISTORY} tokens)")
     if matrix.address is None:
         check_range(matrix, low, high)
     return matrix
@@ -125,8 +127,6 @@ def _per_sequence(name: str, value: Any, rows: int, most_axes: int, low: int, hi
 
 def accept_call(tokens: Any, rows: int) -> Call:
     matrix = _per_sequence("tokens", tokens, rows, 2, -1, MAX_TOKEN_ID)
-    if matrix.width > MAX_HISTORY:
-        raise matrix.refusal(f"is longer than a history can be ({MAX_HISTORY} tokens)")
     return Call(Action.ACCEPT, {"tokens": matrix}, room=matrix.width)
 
 

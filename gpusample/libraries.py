@@ -17,6 +17,7 @@ class Library:
     """NumPy. The other libraries say where they differ."""
 
     backend: str | Device | None = None  # where the arrays live; None is the host
+    keeps_results = False  # on the CUDA device; otherwise they come back through `from_numpy`
 
     def adopt(self, value: Any) -> Any:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
@@ -48,7 +49,7 @@ class DeviceLibrary(Library):
 class CudaLibrary(DeviceLibrary):
     """Arrays on one CUDA device."""
 
-    keeps_results = True  # on the device; otherwise they come back through `from_numpy`
+    keeps_results = True
 
     def __init__(self, index: int) -> None:
         self.backend = f"cuda:{index}"

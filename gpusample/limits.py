@@ -6,3 +6,4 @@ MAX_MATCH = 256  # the longest n-gram, bad word, or repeat that DRY looks for
 MAX_LOGPROBS = 256
 MAX_DRAFT = 64
 MAX_TOKEN_ID = (1 << 31) - 1
+MAX_BATCH_ROWS = 1 << 21

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from . import checks, snapshots
-from .arrays import host_integers, read_floats
+from .arrays import on_host, read_floats, read_integers
 from .backends.base import Device
 from .batch import Batch
 from .calls import Expansion, Vocabulary, accept_call, draw_call, rewind_call, verify_call
@@ -17,7 +17,7 @@ from .engine.base import Entry, Group, Memory, Pin
 from .engine.runtime import Runtime
 from .errors import ParameterError
 from .features import features_of, merged
-from .limits import MAX_HISTORY, MAX_TOKEN_ID
+from .limits import MAX_BATCH_ROWS, MAX_HISTORY, MAX_TOKEN_ID
 from .params import SamplingParams
 from .result import Result, Verified
 from .sequence import Sequence, checked_params, entries_of, listed
@@ -25,11 +25,13 @@ from .sequence import Sequence, checked_params, entries_of, listed
 Rows = Iterable[Sequence] | Batch
 
 
-def _token_list(name: str, value: Any) -> Any:
-    tokens = host_integers(name, value, 0, MAX_TOKEN_ID)
+def _token_list(name: str, value: Any, room: int) -> Any:
+    tokens = read_integers(name, value)
     if tokens.rows != 1 or not tokens.shape:
         raise tokens.refusal("must be one list of token ids")
-    return tokens.data[0].astype(np.int32)
+    if tokens.width > room:
+        raise tokens.refusal(f"makes a history longer than the limit of {MAX_HISTORY} tokens")
+    return on_host(tokens, 0, MAX_TOKEN_ID).data[0].astype(np.int32)
 
 
 class Sampler:
@@ -50,7 +52,7 @@ class Sampler:
     @property
     def device(self) -> Device:
         """Where it runs. Without a `backend`, logits on another device take it there."""
-        with self._runtime:
+        with self._runtime.locked():
             return self._runtime.engine_for().device
 
     def add(self, params: SamplingParams, prompt: Any = (), *, tokens: Any = ()) -> Sequence:
@@ -75,7 +77,7 @@ class Sampler:
     ) -> Result:
         """Draws a token from row i for `sequences[i]`, and with `accept` adds it to the history."""
         matrix, runtime = read_floats("logits", logits), self._runtime
-        with runtime:
+        with runtime.locked():
             group = self._group(sequences)
             call = draw_call(matrix, len(group.entries), runtime.vocabulary.size, mask, unconditional)
             call.push = bool(accept)
@@ -102,7 +104,7 @@ class Sampler:
     ) -> Verified:
         """Tests drafts [rows, n] against logits [rows, n + 1, width], and accepts the tokens that result."""
         matrix, runtime = read_floats("logits", logits), self._runtime
-        with runtime:
+        with runtime.locked():
             group = self._group(sequences)
             rows, size = len(group.entries), runtime.vocabulary.size
             call = verify_call(matrix, rows, size, draft_tokens, draft_probs, mask, unconditional)
@@ -110,7 +112,8 @@ class Sampler:
 
     def accept(self, sequences: Rows, tokens: Any) -> None:
         """Adds tokens of the caller's choice, [rows] or [rows, m], to the histories. -1 is skipped."""
-        with self._runtime as engine:
+        with self._runtime.locked():
+            engine = self._runtime.engine
             group = self._group(sequences)
             call = accept_call(tokens, len(group.entries))
             given = call.inputs["tokens"]
@@ -125,7 +128,8 @@ class Sampler:
 
     def rewind(self, sequences: Rows, counts: Any) -> None:
         """Takes back each sequence's last tokens. Counts on the host are checked, which waits for the device."""
-        with self._runtime as engine:
+        with self._runtime.locked():
+            engine = self._runtime.engine
             group = self._group(sequences)
             call = rewind_call(counts, len(group.entries))
             given = call.inputs["tokens"]
@@ -140,23 +144,22 @@ class Sampler:
 
     def batch(self, rows: int, *, like: SamplingParams | Iterable[SamplingParams], max_history: int) -> Batch:
         """Pins `rows` rows of up to `max_history` tokens, prompt included, for the features of `like`."""
-        examples = list(like) if isinstance(like, Iterable) else [like]
-        features = merged(
-            features_of(checked_params(params, self._runtime.vocabulary, "like")) for params in examples
-        )
-        rows, max_history = (
-            checks.integer("rows", rows, 1),
-            checks.integer("max_history", max_history, 1, MAX_HISTORY),
-        )
-        return Batch(self._runtime, Pin(rows, features, max_history))
+        given = like if isinstance(like, Iterable) else [like]
+        examples = [checked_params(params, self._runtime.vocabulary, "like") for params in given] or [
+            SamplingParams()
+        ]
+        rows = checks.integer("rows", rows, 1, MAX_BATCH_ROWS)
+        max_history = checks.integer("max_history", max_history, 1, MAX_HISTORY)
+        return Batch(self._runtime, Pin(rows, examples, merged(map(features_of, examples)), max_history))
 
     def warm_up(self) -> None:
         """Opens the device and compiles the kernels, so that the first request does not wait for that."""
-        with self._runtime:
+        with self._runtime.locked():
             self._runtime.engine_for().warm_up()
 
     def memory(self) -> Memory:
-        with self._runtime as engine:
+        with self._runtime.locked():
+            engine = self._runtime.engine
             memory = engine.memory()
             histories = sum(entry.history.nbytes for entry in self._runtime.entries)
             return dataclasses.replace(memory, host=memory.host + histories)
@@ -168,17 +171,20 @@ class Sampler:
 
     @memory_limit.setter
     def memory_limit(self, limit: int | None) -> None:
-        with self._runtime as engine:
-            engine.set_memory_limit(None if limit is None else checks.integer("memory_limit", limit, 0))
+        with self._runtime.locked():
+            self._runtime.engine.set_memory_limit(
+                None if limit is None else checks.integer("memory_limit", limit, 0)
+            )
 
     def trim(self) -> None:
         """Returns scratch memory to the driver. An open batch keeps its own."""
-        with self._runtime as engine:
-            engine.trim()
+        with self._runtime.locked():
+            self._runtime.engine.trim()
 
     def suspend(self) -> None:
         """Returns all device memory to the driver. The next call goes on as if nothing had happened."""
-        with self._runtime as engine:
+        with self._runtime.locked():
+            engine = self._runtime.engine
             if self._runtime.batches:
                 raise ParameterError(
                     "batch", "an open batch pins memory; call batch.close() before suspend()"
@@ -196,13 +202,8 @@ class Sampler:
         self.close()
 
     def _open(self, params: SamplingParams, seed: int | None, prompt: Any, tokens: Any) -> Sequence:
-        prompt, tokens = _token_list("prompt", prompt), _token_list("tokens", tokens)
-        length = len(prompt) + len(tokens)
-        if length > MAX_HISTORY:
-            name = "prompt" if len(prompt) > MAX_HISTORY else "tokens"
-            raise ParameterError(
-                name, f"prompt and tokens make a history of {length}; the limit is {MAX_HISTORY}"
-            )
+        prompt = _token_list("prompt", prompt, MAX_HISTORY)
+        tokens = _token_list("tokens", tokens, MAX_HISTORY - len(prompt))
         return Sequence(self._runtime, Entry(params, seed, np.append(prompt, tokens), len(prompt)))
 
     def _group(self, sequences: Rows) -> Group:
@@ -210,13 +211,10 @@ class Sampler:
         if isinstance(sequences, Batch):
             return sequences._group(runtime)
         sequences = listed(sequences)
-        try:
-            if runtime.last_call and runtime.last_call[0] == sequences:
-                return runtime.last_call[1]
-        except (ValueError, RuntimeError):  # arrays among them, which are refused below
-            pass
-        runtime.last_call = sequences, Group(entries_of(runtime, sequences))
-        return runtime.last_call[1]
+        last = runtime.last_group
+        if last is None or last.entries != [getattr(sequence, "_entry", None) for sequence in sequences]:
+            last = runtime.last_group = Group(entries_of(runtime, sequences))
+        return last
 
     def _measured(self, group: Group) -> list[tuple[int, Entry, int]]:
         rows = [row for row, entry in enumerate(group.entries) if entry]

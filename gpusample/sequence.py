@@ -27,7 +27,7 @@ class Sequence:
 
     def __init__(self, runtime: Runtime, entry: Entry) -> None:
         self._runtime, self._entry = runtime, entry
-        with runtime:
+        with runtime.locked():
             runtime.entries.add(entry)
 
     @property
@@ -42,8 +42,8 @@ class Sequence:
     @property
     def position(self) -> int:
         """How many tokens were accepted. Waits for the device."""
-        with self._runtime as engine:
-            return engine.lengths(Group([self._open_entry()]))[0] - self._entry.prompt_length
+        with self._runtime.locked():
+            return self._runtime.engine.lengths(Group([self._open_entry()]))[0] - self._entry.prompt_length
 
     @property
     def tokens(self) -> list[int]:
@@ -55,7 +55,7 @@ class Sequence:
         """Changes the parameters. The history stays, and so does the seed unless `params` names one."""
         runtime = self._runtime
         features = features_of(checked_params(params, runtime.vocabulary))
-        with runtime:
+        with runtime.locked():
             entry = self._open_entry()
             for pin, group in runtime.batches.items():
                 if entry in group.members:
@@ -72,13 +72,13 @@ class Sequence:
     def fork(self, seed: int | None = None) -> Sequence:
         """A copy that goes its own way, with `seed` or a fresh one. Waits for the device."""
         seed = FIELD_CHECKS["seed"]("seed", seed)
-        with self._runtime:
+        with self._runtime.locked():
             params = self.params.replace(seed=seed)
             return Sequence(self._runtime, Entry(params, seed, self._history(), self._entry.prompt_length))
 
     def snapshot(self) -> dict[str, Any]:
         """The whole state as a JSON-ready dict, for `Sampler.restore`."""
-        with self._runtime:
+        with self._runtime.locked():
             history, split = self._history().tolist(), self._entry.prompt_length
             return snapshots.write(
                 snapshots.Snapshot(self.params, self.seed, history[:split], history[split:])
@@ -87,7 +87,7 @@ class Sequence:
     def close(self) -> None:
         """Frees the sequence's memory. In a batch, its row goes idle."""
         if not self._runtime.closed and not self._runtime.engine.device.forked:
-            with self._runtime:
+            with self._runtime.locked():
                 self._runtime.release(self._entry)
 
     def __enter__(self) -> Self:
@@ -109,8 +109,8 @@ class Sequence:
         return self._entry
 
     def _history(self) -> Any:
-        with self._runtime as engine:
-            return engine.history(self._open_entry())
+        with self._runtime.locked():
+            return self._runtime.engine.history(self._open_entry())
 
 
 def entries_of(runtime: Runtime, sequences: list[Any], idle_rows: bool = False) -> list[Entry | None]:

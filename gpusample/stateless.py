@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import checks, dispatch
-from .arrays import host_integers, read_floats
+from .arrays import on_host, read_floats, read_integers
 from .backends.base import Device
 from .calls import Expansion, Vocabulary, draw_call
 from .engine.base import Entry, Group
@@ -36,7 +36,7 @@ def _entries(params: Params, position: Any, rows: int, vocabulary: Vocabulary) -
             raise ParameterError("params", f"params lists {len(all_params)} sets for {rows} rows of logits")
     else:
         all_params = [checked_params(_NEUTRAL if params is None else params, vocabulary)] * rows
-    positions = host_integers("position", position, 0, 2**32 - 1)
+    positions = on_host(read_integers("position", position), 0, 2**32 - 1)
     if positions.shape not in ((), (rows,)):
         raise positions.refusal(f"is neither one number nor one for each of {rows} rows")
     return list(map(Entry.at_position, all_params, np.broadcast_to(positions.data[0], rows).tolist()))
@@ -64,7 +64,8 @@ def _draw(
     runtime = _runtime(
         dispatch.device_for(backend, matrix.library), vocabulary, checks.choice("plan", plan, PLANS)
     )
-    with runtime as engine:
+    with runtime.locked():
+        engine = runtime.engine
         try:
             return Result(runtime.draw(call, group))
         finally:

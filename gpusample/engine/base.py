@@ -59,6 +59,7 @@ class Pin:
     """What a `Batch` holds fixed."""
 
     rows: int
+    like: list[SamplingParams]
     features: Features
     max_history: int
 

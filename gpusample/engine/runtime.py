@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
 
 from .. import checks, dispatch
 from ..backends.base import Device
@@ -18,7 +17,7 @@ PLANS = ("auto", "sort", "select")
 
 
 class Runtime:
-    """Entering it takes the lock. Until a call needs a device, sequences wait on the host."""
+    """Until a call needs a device, sequences wait on the host."""
 
     def __init__(self, vocabulary: Vocabulary, backend: str | Device | None, plan: str) -> None:
         self.vocabulary = vocabulary
@@ -26,7 +25,7 @@ class Runtime:
         self.batches: dict[Pin, Group] = {}
         self.abandoned: list[Entry] = []  # the garbage collector adds to it, from any thread
         self.closed = False
-        self.last_call: tuple[list[Any], Group] | None = None  # loops repeat their list of sequences
+        self.last_group: Group | None = None  # loops repeat their list of sequences
         self._lock = threading.RLock()
         self._backend = backend
         self._settled = backend is not None
@@ -35,22 +34,17 @@ class Runtime:
             dispatch.get_device(backend or "cpu"), checks.choice("plan", plan, PLANS)
         )
 
-    def __enter__(self) -> Engine:
-        if self.engine.device.forked:  # before the lock, which a fork may have left taken
+    def locked(self) -> threading.RLock:
+        """The lock itself, since Ctrl-C could leave a context manager written in Python holding it."""
+        if self.engine.device.forked:  # a fork may have left the lock taken
             raise self.engine.device.fork_error()
-        self._lock.acquire()
-        try:
-            if self.closed:
-                raise GpuSampleError("this Sampler is closed; make a new one")
-            while self.abandoned:
-                self.release(self.abandoned.pop())
-        except BaseException:
-            self._lock.release()
-            raise
-        return self.engine
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        if self.closed:
+            raise GpuSampleError("this Sampler is closed; make a new one")
+        if self.abandoned:
+            with self._lock:
+                while self.abandoned:
+                    self.release(self.abandoned.pop())
+        return self._lock
 
     def _engine_on(self, device: Device, plan: str) -> Engine:
         if device.backend == "cpu":
@@ -92,7 +86,7 @@ class Runtime:
 
     def changed(self, entry: Entry) -> None:
         """Call after changing an entry's parameters."""
-        self.last_call = None
+        self.last_group = None
         self.engine.changed()
         for group in self.batches.values():
             if entry in group.members:
@@ -101,7 +95,7 @@ class Runtime:
     def release(self, entry: Entry) -> None:
         if entry not in self.entries:
             return
-        self.last_call = None
+        self.last_group = None
         for pin, group in self.batches.items():
             if entry in group.members:
                 self.batches[pin] = Group([None if other is entry else other for other in group.entries], pin)
@@ -114,7 +108,7 @@ class Runtime:
             return
         with self._lock:
             if not self.closed:
-                self.closed, self.last_call = True, None
+                self.closed, self.last_group = True, None
                 self.entries.clear()
                 self.batches.clear()
                 self.engine.close()

@@ -1,0 +1,78 @@
+"""Memory that comes straight from the CUDA driver and goes straight back, not to a pool."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..errors import DeviceError
+from ..records import power_of_two
+
+if TYPE_CHECKING:
+    from .cuda import CudaDevice
+
+PENDING = -2  # no token, status or count
+MIRROR_WORDS = 1 << 12
+_PORTABLE_AND_MAPPED = 3
+_WORDS = ctypes.POINTER(ctypes.c_int32)
+
+
+class Allocation:
+    """Device memory, or with `host` pinned memory that kernels can reach. Freeing waits for the device."""
+
+    def __init__(self, device: CudaDevice, words: int, host: bool = False) -> None:
+        self._device, self._host, self.address = device, host, 0
+        runtime = device.runtime
+        with device.active():
+            self.address = (
+                runtime.hostAlloc(4 * words, _PORTABLE_AND_MAPPED) if host else runtime.malloc(4 * words)
+            )
+        self.words: Any = np.ctypeslib.as_array(ctypes.cast(self.address, _WORDS), (words,)) if host else None
+
+    def __del__(self) -> None:
+        device = self._device
+        if self.address and not device.forked and not sys.is_finalizing():
+            with suppress(DeviceError), device.active():  # a lost device has nothing left to free
+                (device.runtime.freeHost if self._host else device.runtime.free)(self.address)
+
+
+class Mirror:
+    """Host memory into which kernels copy the heads of many results. It is in use while referenced."""
+
+    __slots__ = ("__weakref__", "address", "size", "used", "view")
+
+    def __init__(self, allocation: Allocation, used: list[int]) -> None:
+        allocation.words[:] = PENDING
+        self.address, self.size, self.used = allocation.address, len(allocation.words), used
+        self.view = memoryview(allocation.words)
+
+
+class MirrorPool:
+    """A device's mirrors. One is used again once nobody refers to it and the GPU has written all of it."""
+
+    def __init__(self, device: CudaDevice) -> None:
+        self._device = device
+        self._lock = threading.Lock()
+        self._lent: list[tuple[Allocation, weakref.ref[Mirror], list[int]]] = []
+
+    def take(self, words: int) -> Mirror:
+        with self._lock:
+            for index, (allocation, lease, used) in enumerate(self._lent):
+                if (
+                    lease() is None
+                    and len(allocation.words) >= words
+                    and PENDING not in allocation.words[: used[0]]
+                ):
+                    del self._lent[index]
+                    break
+            else:
+                allocation = Allocation(self._device, max(power_of_two(words), MIRROR_WORDS), host=True)
+            mirror = Mirror(allocation, [0])
+            self._lent.append((allocation, weakref.ref(mirror), mirror.used))
+            return mirror

@@ -1,0 +1,261 @@
+"""One sampler's work on a CUDA device. It runs on the stream of whichever arrays a call brings."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_int, c_uint, c_void_p
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..arguments import BUFFERS, Scalars
+from ..arrays import ITEM_BYTES, Matrix
+from ..libraries import CudaLibrary, Library
+from ..records import power_of_two
+from ..result import Fields
+from .base import Buffer, Delivery, Launch, Program, Queue
+from .cuda_memory import Allocation, Mirror
+from .cuda_results import CopiedDelivery, DeviceOutput
+
+if TYPE_CHECKING:
+    from .cuda import CudaDevice
+
+_SLAB_WORDS = 1 << 12
+_UPLOAD_WORDS = 1 << 22
+_MOST_UPLOADS = 64  # in flight; then the host waits for the oldest
+_ADDRESSES = struct.Struct(f"{len(BUFFERS)}Q")
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
+
+
+_MAY_OVERLAP = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (c_int * 16)(1))
+
+
+class _Program:
+    """Launches whose arguments are built once; a call only fills in the addresses and the stream."""
+
+    def __init__(self, device: CudaDevice, stream: list[Any], launches: list[Launch]) -> None:
+        self._device, self._stream = device, stream
+        self._addresses = ctypes.create_string_buffer(_ADDRESSES.size)
+        self._launches, self._kept = [], []
+        for kernel, grid, scalars in launches:
+            words = (c_uint * len(Scalars._fields))(*scalars)
+            arguments = (c_void_p * 2)(ctypes.addressof(self._addresses), ctypes.addressof(words))
+            config = _Config(
+                grid,
+                (kernel.workgroup_size, 1, 1),
+                0,
+                None,
+                ctypes.addressof(_MAY_OVERLAP),
+                device.overlaps_launches,
+            )
+            self._launches.append(
+                (config, ctypes.addressof(config), device.function(kernel), ctypes.addressof(arguments))
+            )
+            self._kept += [words, arguments]
+
+    def __call__(self, handles: list[Any]) -> None:
+        device, stream = self._device, self._stream[0]
+        if device.driver.ctxGetCurrent() != device.context:
+            with device.active():
+                return self(handles)
+        _ADDRESSES.pack_into(self._addresses, 0, *[handle or 0 for handle in handles])
+        launch = device.library.cuLaunchKernelEx
+        for config, config_address, function, arguments in self._launches:
+            config.stream = stream
+            if status := launch(config_address, function, arguments, None):
+                raise device.failure(device.driver.CUDADriverError(status))
+        return None
+
+
+class CudaQueue(Queue):
+    def __init__(self, device: CudaDevice) -> None:
+        self._device, self._runtime = device, device.runtime
+        self._stream: list[Any] = [0, None]  # this call's, and what keeps it alive
+        self._last_stream: tuple[int, Any] = 0, None  # where the last work outside a capture went
+        self._cell: Allocation | None = None
+        self._uploads: list[tuple[Allocation, Any]] = []  # oldest first, each with the event of its last use
+        self._landings: dict[str, Buffer] = {}
+        self._slab: tuple[Library, Any, int] | None = None
+        self._slab_used = 0
+        self._mirror: Mirror | None = None
+
+    def begin(self, inputs: dict[str, Matrix]) -> None:
+        own = None
+        for matrix in inputs.values():
+            if matrix.address is None:
+                continue
+            library = matrix.library
+            if library.backend != self._device.label:
+                matrix.move_to_host()
+            elif own is None:
+                own = library
+                self._follow(library.stream())  # type: ignore[attr-defined]
+            elif library is not own and not self.capturing:
+                self._wait_for(library.stream()[0])  # type: ignore[attr-defined]
+        if own is None:
+            self._leave_capture()
+
+    def address(self, matrix: Matrix, element: int) -> tuple[Any, int]:
+        size = ITEM_BYTES[matrix.dtype]
+        address = matrix.address + element * size
+        return address & ~15, (address & 15) // size
+
+    def allocate(self, words: int) -> Buffer:
+        allocation = Allocation(self._device, words)
+        return Buffer(allocation.address, words, allocation)
+
+    allocate_stage = allocate
+
+    def stage(self, buffer: Buffer, array: Any) -> Any:
+        self._upload(buffer.handle, array)
+        return buffer.handle
+
+    def movable(self, buffer: Buffer) -> Any:
+        self._cell = self._cell or Allocation(self._device, 2)
+        self._upload(self._cell.address, np.array([buffer.handle], np.uint64))
+        with self._device.active():  # the old buffer is about to be freed
+            self._runtime.streamSynchronize(self._stream[0])
+        return self._cell.address
+
+    def write(self, buffer: Buffer, start: int, words: Any) -> None:
+        for done in range(0, len(words), _UPLOAD_WORDS):
+            self._upload(buffer.handle + 4 * (start + done), words[done : done + _UPLOAD_WORDS])
+
+    def read(self, buffer: Buffer, start: int, count: int) -> Any:
+        words = np.empty(count, np.uint32)
+        with self._device.active():
+            self._copy(words.ctypes.data, buffer.handle + 4 * start, words.nbytes)
+            self._runtime.streamSynchronize(self._stream[0])
+        return words
+
+    def copy(self, target: Buffer, target_start: int, source: Buffer, source_start: int, count: int) -> None:
+        with self._device.active():
+            self._copy(target.handle + 4 * target_start, source.handle + 4 * source_start, 4 * count)
+
+    def load(self, launches: list[Launch]) -> Program:
+        self._device.compile([launch.kernel for launch in launches])
+        return _Program(self._device, self._stream, launches)
+
+    def deliver(self, fields: Fields, library: Library, width: int) -> Delivery:
+        device = self._device
+        if library.backend != device.label or not library.keeps_results:
+            return CopiedDelivery(self, fields, library, width)
+        own: Any = library
+        try:
+            mirror = None if self.capturing else self._mirror_for(fields.head)
+            return DeviceOutput(
+                device, fields, own, width, self._stretch(own, fields.words), mirror, self._last_stream
+            )
+        except (RuntimeError, MemoryError) as error:
+            raise device.failure(error) from error
+
+    def landing(self, name: str, words: int) -> Buffer:
+        """Device memory for results on their way to the host."""
+        if name not in self._landings or self._landings[name].words < words:
+            self._landings.pop(name, None)
+            self._landings[name] = self.allocate(min(power_of_two(words), max(words, _UPLOAD_WORDS)))
+        return self._landings[name]
+
+    def forget(self) -> None:
+        if not self.capturing:
+            self._uploads.clear()
+            self._landings.clear()
+            self._slab = self._mirror = None
+
+    def host_bytes(self) -> int:
+        return sum(allocation.words.nbytes for allocation, _ in self._uploads)
+
+    @contextmanager
+    def fenced(self) -> Iterator[None]:
+        self._leave_capture()
+        with self._device.active():
+            self._runtime.deviceSynchronize()
+        yield
+        with self._device.active():
+            self._runtime.streamSynchronize(self._stream[0])
+
+    def _follow(self, stream: tuple[int, Any]) -> None:
+        handle = stream[0]
+        try:
+            self.capturing = handle != 0 and self._runtime.streamIsCapturing(handle)
+        except RuntimeError as error:
+            raise self._device.failure(error) from error
+        self._stream[:] = stream
+        if handle != self._last_stream[0] and not self.capturing:
+            self._wait_for(self._last_stream[0])
+            self._last_stream = stream
+            self._slab = None  # its library would reuse it in the order of the old stream
+
+    def _leave_capture(self) -> None:
+        self.capturing = False
+        self._stream[:] = self._last_stream
+
+    def _wait_for(self, other: int) -> None:
+        if other != self._stream[0]:
+            with self._device.active():
+                event = self._device.cupy.cuda.Event(disable_timing=True)
+                self._runtime.eventRecord(event.ptr, other)
+                self._runtime.streamWaitEvent(self._stream[0], event.ptr)
+
+    def _stretch(self, library: CudaLibrary, words: int) -> tuple[Any, int, int]:
+        """An array, and a place in it that no other result has or will have, and its address."""
+        if self.capturing or words > _SLAB_WORDS // 4:
+            array, address = library.empty(words)
+            return array, 0, address
+        if self._slab is None or self._slab[0] is not library or self._slab_used + words > _SLAB_WORDS:
+            self._slab, self._slab_used = (library, *library.empty(_SLAB_WORDS)), 0
+        at = self._slab_used
+        self._slab_used += words + 3 & ~3
+        return self._slab[1], at, self._slab[2] + 4 * at
+
+    def _mirror_for(self, words: int) -> Mirror:
+        if self._mirror is None or self._mirror.used[0] + words > self._mirror.size:
+            self._mirror = None
+            self._mirror = self._device.mirrors.take(words)
+        return self._mirror
+
+    def _copy(self, target: int, source: int, size: int) -> None:
+        self._leave_capture()
+        if size:
+            self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDefault, self._stream[0])
+
+    def _upload(self, address: int, array: Any) -> None:
+        """Through pinned memory of our own, so the caller may refill the array and nobody waits."""
+        words = -(-array.nbytes // 4)
+        with self._device.active():
+            done = [upload for upload in self._uploads[:4] if upload[1].done]
+            upload = next((upload for upload in done if len(upload[0].words) >= words), None)
+            if upload or len(self._uploads) >= _MOST_UPLOADS or len(done) == 4:
+                spent = upload or self._uploads[0]
+                spent[1].synchronize()
+                self._uploads.remove(spent)
+                upload = spent if len(spent[0].words) >= words else None
+            if upload is None:
+                size = min(power_of_two(max(words, 1024)), max(words, _UPLOAD_WORDS))
+                upload = (
+                    Allocation(self._device, size, host=True),
+                    self._device.cupy.cuda.Event(disable_timing=True),
+                )
+            allocation, event = upload
+            np.ndarray(array.shape, array.dtype, allocation.words)[...] = array
+            self._copy(address, allocation.address, array.nbytes)
+            self._runtime.eventRecord(event.ptr, self._stream[0])
+            self._uploads.append(upload)

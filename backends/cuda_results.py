@@ -1,0 +1,169 @@
+"""Where a CUDA call's results go."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..errors import DeviceError
+from ..libraries import CudaLibrary, Library
+from ..result import Fields, Output
+from .base import Delivery
+from .cuda_memory import PENDING, Mirror
+
+if TYPE_CHECKING:
+    from .cuda import CudaDevice
+    from .cuda_queue import CudaQueue
+
+_NOT_READY = 600
+_POLLS = 64  # between asking the driver, which lets other threads run and reports a failed kernel
+
+
+class CopiedDelivery(Delivery):
+    """For callers whose arrays are on the host: the call waits, and copies its results back."""
+
+    __slots__ = ("_expanded", "_fields", "_library", "_piece", "_queue", "_results")
+
+    def __init__(self, queue: CudaQueue, fields: Fields, library: Library, width: int) -> None:
+        self._queue, self._fields, self._library = queue, fields, library
+        self._results = queue.landing("results", fields.words)
+        self._expanded = np.empty((fields.rows, width), np.float32) if width else None
+
+    def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:
+        if self._expanded is None:
+            return self._results.handle, None, None
+        self._piece = self._queue.landing("expanded", rows * self._expanded.shape[1])
+        return self._results.handle, None, self._piece.handle
+
+    def collect(self, first_row: int, rows: int) -> None:
+        if self._expanded is not None:
+            part = self._expanded[first_row : first_row + rows]
+            part[...] = self._queue.read(self._piece, 0, part.size).view(np.float32).reshape(part.shape)
+
+    def output(self) -> Output:
+        words = self._queue.read(self._results, 0, self._fields.words).view(np.int32)
+        return Output(self._fields, self._library, words, self._expanded)
+
+
+class DeviceOutput(Output, Delivery):
+    """Results that stay on the device, in a stretch of an array of the caller's library.
+
+    Without a mirror they belong to a graph, and every replay overwrites them.
+    """
+
+    __slots__ = (
+        "_address",
+        "_at",
+        "_device",
+        "_event",
+        "_expanded_address",
+        "_head",
+        "_mirror",
+        "_mirror_at",
+        "_stream",
+    )
+    library: CudaLibrary
+
+    def __init__(
+        self,
+        device: CudaDevice,
+        fields: Fields,
+        library: CudaLibrary,
+        width: int,
+        stretch: tuple[Any, int, int],
+        mirror: Mirror | None,
+        stream: tuple[int, Any],
+    ) -> None:
+        self._device, self.fields, self.library, self._stream = device, fields, library, stream
+        self.words, self._at, self._address = stretch
+        self._mirror, self._mirror_at = mirror, 0
+        self._head: list[int] | None = None
+        self.expanded = self._event = None
+        if width:
+            words, self._expanded_address = library.empty(fields.rows * width)
+            self.expanded = library.as_floats(words).reshape(fields.rows, width)
+        if mirror:
+            self._mirror_at = mirror.used[0]
+            mirror.used[0] += fields.head
+
+    def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:
+        mirror = self._mirror and self._mirror.address + 4 * self._mirror_at
+        if self.expanded is None:
+            return self._address, mirror, None
+        return self._address, mirror, self._expanded_address + 4 * first_row * self.expanded.shape[1]
+
+    def collect(self, first_row: int, rows: int) -> None:
+        pass
+
+    def output(self) -> Output:
+        if self._mirror and (
+            self.fields.top_n >= 0 or self.expanded is not None
+        ):  # they arrive after the head
+            with self._device.active():
+                self._event = self._device.cupy.cuda.Event(disable_timing=True)
+                self._device.runtime.eventRecord(self._event.ptr, self._stream[0])
+        return self
+
+    def ready(self) -> bool:
+        if self._head is not None:
+            return True
+        if self._mirror is None:
+            return self._is_idle(self.library.stream()[0])
+        with self._device.active():
+            return self._arrived() is not None and (self._event is None or self._event.done)
+
+    def head(self) -> list[int]:
+        if self._head is not None:
+            return self._head
+        if self._device.forked:
+            raise self._device.fork_error()
+        if self._mirror is None:
+            return self._replayed_head()
+        polls = 0
+        while (head := self._arrived()) is None:
+            polls += 1
+            if polls % _POLLS == 0 and self._is_idle(self._stream[0]) and self._arrived() is None:
+                raise DeviceError(f"{self._device.label} finished without writing this result")
+        if self._event:
+            with self._device.active():
+                self._event.synchronize()
+        self._head, self._mirror = head, None
+        return head
+
+    def field(self, start: int, shape: tuple[int, ...], floats: bool = False) -> Any:
+        start += self._at
+        words = self.words[start : start + math.prod(shape)]
+        words = self.library.as_floats(words) if floats else words
+        return words.reshape(shape) if shape[1:] else words
+
+    def rows(self) -> Any:
+        return self.expanded
+
+    def _arrived(self) -> list[int] | None:
+        mirror = self._mirror
+        if mirror is None:  # another thread has just read it
+            return self._head
+        head = mirror.view[self._mirror_at : self._mirror_at + self.fields.head].tolist()
+        return None if PENDING in head else head
+
+    def _is_idle(self, stream: int) -> bool:
+        device = self._device
+        if (
+            device.driver.ctxGetCurrent() == device.context
+            and device.library.cuStreamQuery(stream) == _NOT_READY
+        ):
+            return False
+        with device.active():
+            status = device.library.cuStreamQuery(stream)
+            device.check(0 if status == _NOT_READY else status)
+        return bool(status != _NOT_READY)
+
+    def _replayed_head(self) -> list[int]:
+        words, runtime = np.empty(self.fields.head, np.int32), self._device.runtime
+        with self._device.active():
+            runtime.deviceSynchronize()  # the replay may be on any stream
+            runtime.memcpy(words.ctypes.data, self._address, words.nbytes, runtime.memcpyDeviceToHost)
+        head: list[int] = words.tolist()
+        return head

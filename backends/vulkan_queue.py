@@ -1,0 +1,197 @@
+"""One sampler's work on a Vulkan device. Every submission is waited for, so results are copies."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ..arguments import BUFFERS, Scalars
+from ..arrays import Matrix
+from ..errors import DeviceError, MemoryLimitError
+from ..libraries import Library
+from ..records import power_of_two
+from ..result import Fields, Output
+from .base import Buffer, Delivery, Kernel, Launch, Program, Queue
+
+if TYPE_CHECKING:
+    from .vulkan import Recording, VulkanDevice
+
+_BOUND = [buffer.name for buffer in BUFFERS if not buffer.optional]
+_COPY = Kernel("copy", 256)
+_COPY_GROUPS = 128
+_TRANSFER_WORDS = 1 << 22
+_DIRECT_WORDS = 1 << 8  # kernels read an input this small straight from host memory
+_MOST_RECORDINGS = 128
+
+
+class _Staged(NamedTuple):
+    host: Any
+    device: Any
+    words: int
+
+
+class _Mapped(NamedTuple):
+    """A tensor that the host can reach, and its words."""
+
+    tensor: Any
+    words: Any
+
+
+class VulkanQueue(Queue):
+    def __init__(self, device: VulkanDevice) -> None:
+        self._device = device
+        self._mapped: dict[str, _Mapped] = {}
+        self._recordings: OrderedDict[tuple[Any, ...], Recording] = OrderedDict()
+
+    def begin(self, inputs: dict[str, Matrix]) -> None:
+        self._check_manager()
+        for matrix in inputs.values():
+            if matrix.address is not None and matrix.library is not self._device.library:
+                matrix.move_to_host()
+
+    def address(self, matrix: Matrix, element: int) -> tuple[Any, int]:
+        return matrix.address, element
+
+    def allocate(self, words: int) -> Buffer:
+        return Buffer(self._device.tensor(words, "storage"), words)
+
+    def allocate_stage(self, words: int) -> Buffer:
+        host = self._device.tensor(words, "host")
+        direct = self._device.shares_memory or words <= _DIRECT_WORDS
+        handle = host if direct else self._device.tensor(words, "storage")
+        return Buffer(handle, words, _Mapped(host, host.data()), 0 if direct else words)
+
+    def stage(self, buffer: Buffer, array: Any) -> Any:
+        host, words = buffer.owner
+        np.ndarray(array.shape, array.dtype, words)[...] = array
+        return host if buffer.handle is host else _Staged(host, buffer.handle, -(-array.nbytes // 4))
+
+    def movable(self, buffer: Buffer) -> Any:
+        return buffer.handle
+
+    def write(self, buffer: Buffer, start: int, words: Any) -> None:
+        self._check_manager()
+        for done in range(0, len(words), _TRANSFER_WORDS):
+            part = words[done : done + _TRANSFER_WORDS]
+            upload = self.mapped("upload", len(part))
+            upload.words[: len(part)] = part
+            self._copy(buffer.handle, start + done, upload.tensor, 0, len(part))
+
+    def read(self, buffer: Buffer, start: int, count: int) -> Any:
+        words = np.empty(count, np.uint32)
+        for done in range(0, count, _TRANSFER_WORDS):
+            part = words[done : done + _TRANSFER_WORDS]
+            download = self.mapped("download", len(part))
+            self._copy(download.tensor, 0, buffer.handle, start + done, len(part))
+            part[:] = download.words[: len(part)]
+        return words
+
+    def copy(self, target: Buffer, target_start: int, source: Buffer, source_start: int, count: int) -> None:
+        self._copy(target.handle, target_start, source.handle, source_start, count)
+
+    def load(self, launches: list[Launch]) -> Program:
+        return _Program(self, launches)
+
+    def deliver(self, fields: Fields, library: Library, width: int) -> Delivery:
+        if 4 * fields.words > self._device.limits.buffer_bytes:
+            raise MemoryLimitError(
+                "the results exceed the device's largest buffer; use fewer rows or logprobs"
+            )
+        return _Delivery(self, fields, library, width)
+
+    def forget(self) -> None:
+        self._recordings.clear()
+        self._mapped.clear()
+
+    def host_bytes(self) -> int:
+        return sum(mapped.words.nbytes for mapped in self._mapped.values())
+
+    def mapped(self, name: str, words: int) -> _Mapped:
+        mapped = self._mapped.get(name)
+        if mapped is None or len(mapped.words) < words:
+            # The stock build has no barrier towards the host, but for the one in its copy to a twin.
+            kind = "device" if self._device.is_stock and name not in ("upload", "order") else "host"
+            tensor = self._device.tensor(
+                min(power_of_two(max(words, 1024)), max(words, _TRANSFER_WORDS)), kind
+            )
+            if mapped:
+                self._recordings.clear()
+            mapped = self._mapped[name] = _Mapped(tensor, tensor.data())
+        return mapped
+
+    def submit(self, key: tuple[Any, ...], launches: list[Launch], handles: list[Any]) -> None:
+        recording = self._recordings.get(key)
+        if recording is None:
+            recording = self._recordings[key] = self._record(launches, handles)
+            if len(self._recordings) > _MOST_RECORDINGS:
+                self._recordings.popitem(last=False)
+        else:
+            self._recordings.move_to_end(key)
+        if self._device.collecting:
+            self._device.collecting.dispatches += recording.dispatches
+        else:
+            recording.run()
+
+    def _check_manager(self) -> None:
+        if not self._device.placeholder.size():  # mapped memory went with it
+            raise DeviceError(
+                f"the kp.Manager of {self._device.label} was destroyed, and every sequence with it"
+            )
+
+    def _record(self, launches: list[Launch], handles: list[Any]) -> Recording:
+        named = dict(zip((buffer.name for buffer in BUFFERS), handles, strict=True))
+        uploads, bindings = [], []
+        for name, staged in named.items():
+            if isinstance(staged, _Staged):
+                groups = min(-(-staged.words // (4 * _COPY.workgroup_size)), 8 * _COPY_GROUPS)
+                uploads.append(Launch(_COPY, (groups, 1, 1), Scalars(tokens_width=staged.words)))
+                bindings.append({"tokens": staged.host, "results": staged.device})
+                named[name] = staged.device
+        bindings += [named] * len(launches)
+        outputs = (named["results"], named["expanded"])
+        twinned = self._device.kp.TensorTypes.device
+        read_back = [tensor for tensor in outputs if tensor is not None and tensor.tensor_type() == twinned]
+        tensors = [[bound.get(name) for name in _BOUND] for bound in bindings]
+        return self._device.new_recording(uploads + launches, tensors, read_back)
+
+    def _copy(self, target: Any, target_start: int, source: Any, source_start: int, count: int) -> None:
+        self._check_manager()
+        order = self.mapped("order", 4)
+        order.words[:3] = source_start, target_start, count
+        named = {"tokens": source, "results": target, "blocks": order.tensor}
+        launch = Launch(_COPY, (_COPY_GROUPS if count > 4096 else 1, 1, 1), Scalars())
+        self.submit((launch.grid, target, source), [launch], [named.get(buffer.name) for buffer in BUFFERS])
+
+
+class _Program:
+    def __init__(self, queue: VulkanQueue, launches: list[Launch]) -> None:
+        self._queue, self._launches, self._key = queue, launches, object()
+
+    def __call__(self, handles: list[Any]) -> None:
+        self._queue.submit((self._key, *handles), self._launches, handles)
+
+
+class _Delivery(Delivery):
+    __slots__ = ("_expanded", "_fields", "_library", "_piece", "_queue", "_results")
+
+    def __init__(self, queue: VulkanQueue, fields: Fields, library: Library, width: int) -> None:
+        self._queue, self._fields, self._library = queue, fields, library
+        self._results = queue.mapped("results", fields.words)
+        self._expanded = np.empty((fields.rows, width), np.float32) if width else None
+
+    def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:
+        if self._expanded is None:
+            return self._results.tensor, None, None
+        self._piece = self._queue.mapped("expanded", rows * self._expanded.shape[1])
+        return self._results.tensor, None, self._piece.tensor
+
+    def collect(self, first_row: int, rows: int) -> None:
+        if self._expanded is not None:
+            part = self._expanded[first_row : first_row + rows]
+            part[...] = np.ndarray(part.shape, np.float32, self._piece.words)
+
+    def output(self) -> Output:
+        words = self._results.words[: self._fields.words].astype(np.int32)
+        return Output(self._fields, self._library, words, self._expanded)

@@ -1,0 +1,75 @@
+"""A row's stages as the short list of steps that templates/lib/filters runs."""
+
+from enum import IntEnum, IntFlag, auto
+
+from .operands import active_stages
+from .params import SamplingParams
+
+
+class Op(IntEnum):
+    MEASURE = 0
+    DRAW = auto()
+    FIRST = auto()
+    TEMPERATURE = auto()
+    DYNATEMP = auto()
+    SIGMA = auto()
+    TOP_K = auto()
+    TOP_P = auto()
+    MIN_P = auto()
+    TYPICAL = auto()
+    EPSILON = auto()
+    ETA = auto()
+    TOSS = auto()
+    XTC = auto()
+    XTC_DROP = auto()
+    KEEP = auto()
+    KEEP_TYPICAL = auto()
+    SETTLE = auto()
+
+
+class Step(IntFlag):
+    """Bits beside a step's op: which totals to take after it, over what, and what follows."""
+
+    COUNT = 1 << 8
+    MASS = auto()
+    DEPTH = auto()
+    SPREAD = auto()
+    ENDS = auto()
+    NEAR = auto()  # only over the tokens within the proposed distance
+    PROPOSED = auto()  # only down to the proposed end
+    COMMIT = auto()  # the proposed end becomes the survivors'
+    NUCLEUS = auto()  # a race leaves this step out, and tests its winner instead
+
+
+LONGEST_CHAIN = 32
+# What a lost toss skips.
+XTC_STEPS = (Step.COUNT | Step.MASS, Op.XTC | Step.COUNT | Step.ENDS | Step.PROPOSED, Op.XTC_DROP)
+
+
+def chain_of(params: SamplingParams) -> list[int]:
+    def at_least_min_keep(op: int) -> list[int]:
+        return [op, Op.KEEP | Step.COMMIT] if params.min_keep > 1 else [op | Step.COMMIT]
+
+    steps: dict[str, list[int]] = {
+        "first": [Op.FIRST | Step.COMMIT],
+        "temperature": [Op.TEMPERATURE],
+        "dynatemp": [Step.COUNT | Step.MASS | Step.DEPTH, Op.DYNATEMP | Step.COMMIT],
+        "top_n_sigma": [Step.ENDS, Op.SETTLE | Step.COUNT | Step.SPREAD, Op.SIGMA | Step.COMMIT],
+        "top_k": [Op.TOP_K | Step.COMMIT],
+        "top_p": [Step.MASS | Step.NUCLEUS, *at_least_min_keep(Op.TOP_P | Step.NUCLEUS)],
+        "min_p": at_least_min_keep(Op.MIN_P),
+        "typical_p": [
+            Step.MASS | Step.DEPTH,
+            Op.TYPICAL,
+            *[Op.KEEP_TYPICAL] * (params.min_keep > 1),
+            Step.ENDS | Step.NEAR,
+            Op.SETTLE,
+        ],
+        # These two can put their threshold above the best token, so they always need KEEP.
+        "epsilon_cutoff": [Step.MASS, Op.EPSILON, Op.KEEP | Step.COMMIT],
+        "eta_cutoff": [Step.MASS | Step.DEPTH, Op.ETA, Op.KEEP | Step.COMMIT],
+        "xtc": [Op.TOSS, *XTC_STEPS],
+    }
+    return [int(step) for stage in active_stages(params) for step in steps[stage]] + [
+        int(Op.DRAW | Step.MASS)
+    ]

@@ -1,0 +1,211 @@
+"""Turns a call into a list of launches. Both GPU backends run what it plans."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .arguments import MARK_SPAN, MAXIMA_AT, PACK, PREPARE_WORKGROUP, Option, Scalars
+from .arrays import FLOAT_TYPES
+from .backends.base import Gpu, Kernel, Launch
+from .calls import Action, Call, Expansion, Vocabulary
+from .features import PENALTIES, SEARCHES, Features
+from .limits import MAX_DRAFT
+from .records import bitmap_words, round_up
+from .result import Fields
+
+_BUSY_THREADS = 1 << 16  # enough of prepare's threads to fill a large GPU
+_MOST_CHUNKS = 8192  # more would slow finish down
+_LOOP_BOUND_VOCABULARY = 1 << 18  # above it, lavapipe's loop limit calls for the widest workgroup
+
+
+class Rows(NamedTuple):
+    """Some of a call's rows, and what the planner must know about their sequences."""
+
+    first: int
+    size: int
+    total: int
+    features: Features
+    longest: int  # history
+
+
+class Planner:
+    """Picks the kernel variants that suit a device and a vocabulary."""
+
+    def __init__(self, device: Gpu, vocabulary: Vocabulary, plan: str) -> None:
+        limits, vocab_size = device.limits, vocabulary.size
+        self.limits, self.vocabulary, self.sorts = limits, vocabulary, plan == "sort"
+        roomy = limits.shared_bytes >= 32 << 10
+        self.capacity = 2048 if roomy else 1024
+        self._widest = min(limits.workgroup, 1024)
+        self._row = (512 if roomy and limits.workgroup >= 512 else 256), self.capacity
+        if device.info.kind == "software" and vocab_size > _LOOP_BOUND_VOCABULARY and roomy:
+            self._row = self._widest, 1024
+        self.mark = Kernel("mark", self._row[0])
+        self.merge = Kernel("merge", self.capacity // PACK, self.capacity)
+        self.expand = Kernel("expand", 128, full=1)
+        self.commit = Kernel("push", 128)
+        self.edit = Kernel("push", self._widest)
+
+    def prepare(self, dtype: int, full: bool, race: bool) -> Kernel:
+        return Kernel("prepare", PREPARE_WORKGROUP, dtype=dtype, full=int(full), race=int(race))
+
+    def sort_tiles(self, full: bool) -> Kernel:
+        return Kernel("sort_tiles", self.capacity // PACK, self.capacity, full=int(full))
+
+    def per_row(self, name: str, full: bool) -> Kernel:
+        return Kernel(name, *self._row, full=int(full), resident_groups=2)
+
+    def plan(self, call: Call, rows: Rows) -> Plan:
+        return Plan(self, call, rows)
+
+    def every_kernel(self) -> list[Kernel]:
+        sort = self.sorts
+        kernels = [self.mark, self.expand, self.commit, self.edit, *[self.merge] * sort]
+        for full in (False, True):
+            kernels += [
+                self.per_row("finish", full),
+                self.per_row("logprobs", full),
+                *[self.sort_tiles(full)] * sort,
+            ]
+            kernels += [self.prepare(dtype, full, race) for dtype in range(3) for race in {False, not sort}]
+        return kernels
+
+
+class Placement(NamedTuple):
+    """Where a piece's share of an input lies in the buffer bound for it."""
+
+    at: int
+    stride: int
+
+
+class Plan:
+    """A call's scratch layout, from which the launches for any piece of its rows follow."""
+
+    def __init__(self, kernels: Planner, call: Call, some: Rows) -> None:
+        features, longest, rows, vocabulary, sort = (
+            some.features,
+            some.longest,
+            some.total,
+            kernels.vocabulary,
+            kernels.sorts,
+        )
+        self._call, self._features, self._kernels = call, features, kernels
+        self._scalars = Scalars(vocabulary.size, vocabulary.start, call.positions, action=call.action)
+        self.draws = call.action in (Action.DRAW, Action.VERIFY)
+        self.fields = Fields.of(rows, call.positions, features.top_n if self.draws else -1)
+        self.row_words = 0  # of scratch, per sequence
+        if self.draws:
+            self._sort = sort
+            self._measured = call.expansion == Expansion.PROBS or "draft_probs" in call.inputs
+            self._race = features.race and not sort and not self._measured
+            self._raw = "raw" in features.logprob_modes
+            self._searched = longest + MAX_DRAFT if features.scoring & SEARCHES else 0
+            self._marks = bool(self._searched or (features.scoring & PENALTIES and call.positions > 1))
+            self._lay_out_scratch(vocabulary.size, rows * call.positions)
+
+    def _chunk_shift(self, vocab_size: int, draws: int) -> int:
+        """Small chunks give prepare more threads and finish tighter bounds; large ones, less traffic."""
+        shift = 2
+        while not self._raw and shift < (3 if self._race else 4):
+            halved = vocab_size // PACK >> shift + 1
+            if halved < 8 * self._features.candidates or (
+                halved * draws < _BUSY_THREADS and halved < _MOST_CHUNKS // 2
+            ):
+                break
+            shift += 1
+        return shift
+
+    def _lay_out_scratch(self, vocab_size: int, draws: int) -> None:
+        shift = self._chunk_shift(vocab_size, draws)
+        chunks = round_up(-(-vocab_size // (PACK << shift)), 16)
+        marked = min(vocab_size, self._searched + self._features.bad_words + 2 * MAX_DRAFT)
+        sorted_words = 2 * round_up(vocab_size, self._kernels.capacity) * self._sort
+        sizes = {
+            "nans_at": -(-chunks // PREPARE_WORKGROUP),
+            "raw_at": 2 * chunks * self._raw,
+            "marks_at": (bitmap_words(vocab_size) + (2 << marked.bit_length())) * self._marks,
+            "sorted_at": sorted_words,
+            "merged_at": sorted_words,
+        }
+        offsets, end = {}, MAXIMA_AT + chunks * (3 if self._race else 1)
+        for name, size in sizes.items():
+            offsets[name], end = end, end + round_up(size, 4)
+        stride = round_up(end, 32)
+        self._scalars = self._scalars._replace(
+            chunks=chunks, chunk_shift=shift, scratch_stride=stride, **offsets
+        )
+        self.row_words = stride * self._call.positions
+
+    def launches(
+        self, first_row: int, rows: int, blocks_at: int, placements: dict[str, Placement]
+    ) -> list[Launch]:
+        inputs, fields = self._call.inputs, self.fields
+        tokens = inputs.get("tokens")
+        scalars = self._scalars._replace(
+            options=Option.WIDE_TOKENS if tokens and tokens.dtype == "int64" else 0,
+            tokens_width=tokens.width if tokens else 0,
+            blocks_at=blocks_at,
+            first_row=first_row,
+            status_at=fields.status,
+            counts_at=fields.counts,
+            logprobs_at=fields.logprobs,
+            top_n=max(fields.top_n, 0),
+            **{f"{name}_at": placement.at for name, placement in placements.items()},
+            **{f"{name}_stride": placement.stride for name, placement in placements.items()},
+        )
+        if self.draws:
+            return self._draw_launches(scalars, rows)
+        return [Launch(self._kernels.edit, (1, rows, 1), scalars)]
+
+    def _draw_launches(self, scalars: Scalars, rows: int) -> list[Launch]:
+        call, features, kernels = self._call, self._features, self._kernels
+        mask, dtype = call.inputs.get("mask"), FLOAT_TYPES.index(call.inputs["logits"].dtype)
+        full = bool(features.scoring or mask or "draft_probs" in call.inputs)
+        processed = "processed" in features.logprob_modes
+        # What scores the row again must do so before the history changes.
+        fused = call.action == Action.DRAW and not (call.push and (processed or call.expansion))
+        conditions = {
+            Option.RACE: self._race,
+            Option.MASK_WORDS: mask and mask.dtype != "bool",
+            Option.MASK_BYTES: mask and mask.dtype == "bool",
+            Option.DRAFT_PROBS: "draft_probs" in call.inputs,
+            Option.PUBLISH: fused,
+            Option.PUSH: call.push,
+            Option.MEASURED: self._measured,
+            Option.SORTED: self._sort,
+            Option.SUMMARY: not fused or features.logprob_modes or call.expansion,
+            Option.LOGPROBS: features.logprob_modes,
+            Option.SCORES: call.expansion == Expansion.SCORES,
+        }
+        options = (
+            scalars.options
+            | dtype * Option.FLOAT16
+            | sum(bit for bit, wanted in conditions.items() if wanted)
+        )
+        scalars = scalars._replace(options=options)
+        launches = []
+
+        def launch(kernel: Kernel, groups: int, **changes: int) -> None:
+            launches.append(Launch(kernel, (groups, rows, call.positions), scalars._replace(**changes)))
+
+        if self._marks:
+            groups = max(1, -(-self._searched // MARK_SPAN))
+            # Workgroups cannot wait for each other, so several need a launch between clearing and marking.
+            for phase in (Option.CLEAR | Option.SEARCH,) if groups == 1 else (Option.CLEAR, Option.SEARCH):
+                launch(kernels.mark, groups, options=options | phase)
+        launch(kernels.prepare(dtype, full or self._raw, self._race), -(-scalars.chunks // PREPARE_WORKGROUP))
+        if self._sort:
+            tiles, run_length = -(-scalars.vocab // kernels.capacity), kernels.capacity
+            launch(kernels.sort_tiles(full), tiles)
+            while run_length < scalars.vocab:
+                launch(kernels.merge, tiles, run_length=run_length)
+                scalars = scalars._replace(sorted_at=scalars.merged_at, merged_at=scalars.sorted_at)
+                run_length *= 2
+        launch(kernels.per_row("finish", full), 1)
+        if features.logprob_modes:
+            launch(kernels.per_row("logprobs", full and processed), 1)
+        if call.expansion:
+            launch(kernels.expand, -(-scalars.vocab // (PACK * kernels.expand.workgroup_size)))
+        if not fused:
+            launches.append(Launch(kernels.commit, (1, rows, 1), scalars))
+        return launches

@@ -1,0 +1,1927 @@
+#version 450
+// Generated from templates/kernels/finish.jinja by `python -m gpusample.codegen`. Do not edit.
+#extension GL_KHR_shader_subgroup_arithmetic : require
+#extension GL_EXT_control_flow_attributes : require
+
+layout(constant_id = 0) const uint WORKGROUP_SIZE = 256u;
+layout(constant_id = 1) const uint CAPACITY = 256u;
+layout(constant_id = 2) const uint DTYPE = 0u;
+layout(constant_id = 3) const uint FULL = 0u;
+layout(constant_id = 4) const uint RACE = 0u;
+layout(constant_id = 5) const uint RESIDENT_GROUPS = 0u;
+layout(constant_id = 6) const uint COUNTS_LOOPS = 0u;
+layout(local_size_x_id = 0) in;
+
+layout(binding = 0) readonly buffer logits_by_word { uint logits[]; };
+layout(binding = 0) readonly buffer logits_by_quad { uvec4 logits_quads[]; };
+layout(binding = 1) readonly buffer unconditional_by_word { uint unconditional[]; };
+layout(binding = 1) readonly buffer unconditional_by_quad { uvec4 unconditional_quads[]; };
+layout(binding = 2) readonly buffer mask_by_word { uint mask[]; };
+layout(binding = 2) readonly buffer mask_by_quad { uvec4 mask_quads[]; };
+layout(binding = 3) readonly buffer tokens_by_word { uint tokens[]; };
+layout(binding = 3) readonly buffer tokens_by_quad { uvec4 tokens_quads[]; };
+layout(binding = 4) readonly buffer draft_probs_by_word { uint draft_probs[]; };
+layout(binding = 4) readonly buffer draft_probs_by_quad { uvec4 draft_probs_quads[]; };
+layout(binding = 5) readonly buffer blocks_by_word { uint blocks[]; };
+layout(binding = 5) readonly buffer blocks_by_quad { uvec4 blocks_quads[]; };
+layout(binding = 6) buffer state_by_word { uint state[]; };
+layout(binding = 6) buffer state_by_quad { uvec4 state_quads[]; };
+layout(binding = 7) buffer scratch_by_word { uint scratch[]; };
+layout(binding = 7) buffer scratch_by_quad { uvec4 scratch_quads[]; };
+layout(binding = 8) buffer results_by_word { uint results[]; };
+layout(binding = 8) buffer results_by_quad { uvec4 results_quads[]; };
+layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
+layout(binding = 9) buffer expanded_by_quad { uvec4 expanded_quads[]; };
+layout(binding = 10) buffer loop_report { uint loops_were_cut; };
+layout(push_constant) uniform Scalars {
+    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
+};
+
+#define DEVICE
+#define SHARED shared
+#define INOUT(type) inout type
+#define UNROLL [[unroll]]
+#define MOST_SUBGROUPS (WORKGROUP_SIZE / 4u)
+
+// Threads are numbered by subgroup and lane, since Vulkan does not tie those to local ids. The width
+// is derived because gl_SubgroupSize may be only an upper bound.
+uint lane_id() { return gl_SubgroupInvocationID; }
+uint subgroup_id() { return gl_SubgroupID; }
+uint subgroup_count() { return gl_NumSubgroups; }
+uint subgroup_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
+uint thread_id() { return subgroup_id() * subgroup_width() + lane_id(); }
+uint group_x() { return gl_WorkGroupID.x; }
+uint group_y() { return gl_WorkGroupID.y; }
+uint group_z() { return gl_WorkGroupID.z; }
+uint groups_x() { return gl_NumWorkGroups.x; }
+
+void buffer_barrier() {
+    memoryBarrierBuffer();
+    barrier();
+}
+
+// Dispatches are a pipeline barrier apart, and results are in host memory already.
+void refresh_cache() {}
+void await_previous() {}
+void release_next() {}
+void mirror_word(uint at, uint value) {}
+
+uint bit_length(uint value) { return uint(findMSB(value) + 1); }
+uint lowest_bit(uint value) { return uint(findLSB(value)); }
+
+// By hand, since unpackHalf2x16 may flush subnormals and lose NaN.
+uint widen_half(uint bits) {
+    uint magnitude = bits & 0x7fffu;
+    uint wide = (magnitude << 13) + (magnitude >= 0x7c00u ? 0x70000000u : 0x38000000u);
+    if (magnitude < 0x400u) wide = floatBitsToUint(float(magnitude) * uintBitsToFloat(0x33800000u));
+    return wide | (bits & 0x8000u) << 16;
+}
+
+// Rounded once each, never fused.
+float add(float a, float b) { precise float result = a + b; return result; }
+float sub(float a, float b) { precise float result = a - b; return result; }
+float mul(float a, float b) { precise float result = a * b; return result; }
+
+// These differ between devices, so they serve for bounds only.
+float rough_exp2(float power) { return exp2(power); }
+float rough_log2(float value) { return log2(value); }
+
+// A wide is a 64-bit integer in a uvec2, low word first.
+uvec2 wide_add(uvec2 a, uvec2 b) {
+    uint carry;
+    uint low = uaddCarry(a.x, b.x, carry);
+    return uvec2(low, a.y + b.y + carry);
+}
+uvec2 wide_sub(uvec2 a, uvec2 b) { return uvec2(a.x - b.x, a.y - b.y - uint(a.x < b.x)); }
+uvec2 wide_product(uint a, uint b) {
+    uvec2 product;
+    umulExtended(a, b, product.y, product.x);
+    return product;
+}
+bool wide_less(uvec2 a, uvec2 b) { return a.y < b.y || (a.y == b.y && a.x < b.x); }
+
+#define PACKS 1u
+#define PACK 8u
+// Arithmetic that gives the same bits everywhere. It mirrors gpusample/reference/exact.py.
+
+#define HUGE 1.0e+30f
+#define LARGEST_SCORE 9.9999994e+29f
+#define LARGEST_FLOAT 3.4028235e+38f
+#define LOG2_E 1.442695e+00f
+#define LN_2 6.931472e-01f
+#define SIGN 0x80000000u
+#define ALL_BITS 0xffffffffu
+#define INFINITY_BITS 0x7f800000u
+#define MINUS_INFINITY_BITS 0xff800000u
+#define SMALLEST_BITS 0x00800000u
+#define WIDE_ZERO uvec2(0u, 0u)
+#define WIDE_MOST uvec2(ALL_BITS, ALL_BITS)
+
+DEVICE uvec2 wide_max(uvec2 a, uvec2 b) { return wide_less(a, b) ? b : a; }
+DEVICE uvec2 wide_min(uvec2 a, uvec2 b) { return wide_less(a, b) ? a : b; }
+DEVICE uvec2 wide_not(uvec2 a) { return uvec2(~a.x, ~a.y); }
+DEVICE bool wide_equal(uvec2 a, uvec2 b) { return a.x == b.x && a.y == b.y; }
+DEVICE uint wide_bit_length(uvec2 a) { return a.y != 0u ? 32u + bit_length(a.y) : bit_length(a.x); }
+
+// Shifts are below 64.
+DEVICE uvec2 wide_shifted(uint value, uint left) {
+    return left >= 32u ? uvec2(0u, value << (left & 31u)) : uvec2(value << left, value >> 1 >> (31u - left));
+}
+DEVICE uint wide_bits_from(uvec2 a, uint bit) {
+    return bit >= 32u ? a.y >> (bit & 31u) : a.x >> bit | a.y << 1 << (31u - bit);
+}
+
+DEVICE bool is_nan(uint bits) { return bits << 1 > INFINITY_BITS << 1; }
+DEVICE bool is_finite(float score) { return abs(score) < HUGE; }
+
+// A logit as a score: NaN is -HUGE, nothing lies beyond HUGE, and subnormals are +0.
+DEVICE float sanitize(uint bits) {
+    uint magnitude = min(bits & ~SIGN, floatBitsToUint(HUGE));
+    return is_nan(bits) ? -HUGE : uintBitsToFloat(magnitude < SMALLEST_BITS ? 0u : magnitude | (bits & SIGN));
+}
+
+// A computed value, finite, and +0 wherever a device might have flushed it.
+DEVICE float limited(float value, float limit) {
+    uint bits = floatBitsToUint(value);
+    uint magnitude = min(bits & ~SIGN, floatBitsToUint(limit));
+    return uintBitsToFloat(magnitude <= SMALLEST_BITS ? 0u : magnitude | (bits & SIGN));
+}
+DEVICE float saturate(float value) { return limited(value, LARGEST_SCORE); }
+DEVICE float bounded(float value) { return limited(value, LARGEST_FLOAT); }
+
+// Keys order as their scores do. A banned token's is 0.
+#define LOWEST_KEY 1u
+#define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
+DEVICE uint ordered(float value) {
+    uint bits = floatBitsToUint(value);
+    return bits ^ (uint(int(bits) >> 31) | SIGN);
+}
+DEVICE uint key_of(uint bits) {
+    float score = sanitize(bits);
+    return score == -HUGE ? 0u : ordered(score);
+}
+DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
+
+// A rank is the wide (~column, key): the larger one comes first.
+DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
+
+DEVICE float exact_exp2(float power) {
+    power = min(max(power, -125.0f), 125.0f);
+    float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
+    float x = sub(power, sub(shifted, 12582912.0f));
+    float total = 1.5461448e-04f;
+    total = add(mul(total, x), 1.3390867e-03f);
+    total = add(mul(total, x), 9.618057e-03f);
+    total = add(mul(total, x), 5.550357e-02f);
+    total = add(mul(total, x), 2.402265e-01f);
+    total = add(mul(total, x), 6.931472e-01f);
+    total = add(mul(total, x), 1.0e+00f);
+
+    return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
+}
+DEVICE float exact_exp(float z) { return z < -86.0f ? 0.0f : exact_exp2(mul(z, LOG2_E)); }
+
+// ln(2^exponent * (1 + x))
+DEVICE float log_of_split(float exponent, float x) {
+    float total = 9.0042025e-02f;
+    total = add(mul(total, x), -1.4257795e-01f);
+    total = add(mul(total, x), 1.480646e-01f);
+    total = add(mul(total, x), -1.6575047e-01f);
+    total = add(mul(total, x), 1.9973105e-01f);
+    total = add(mul(total, x), -2.500161e-01f);
+    total = add(mul(total, x), 3.333366e-01f);
+    total = add(mul(total, x), -4.9999994e-01f);
+    total = add(mul(total, x), 1.0e+00f);
+
+    return add(mul(exponent, LN_2), mul(x, total));
+}
+DEVICE int exponent_of(float value) { return int(floatBitsToUint(value) - 0x3f3504f3u) >> 23; }
+DEVICE float fraction_of(float value) {
+    return sub(uintBitsToFloat(floatBitsToUint(value) - (uint(exponent_of(value)) << 23)), 1.0f);
+}
+DEVICE float exact_log(float value) {
+    return value > 0.0f ? log_of_split(float(exponent_of(value)), fraction_of(value)) : -HUGE;
+}
+
+DEVICE float reciprocal(float value) {
+    float guess = uintBitsToFloat(0x7ef311c7u - floatBitsToUint(value));
+    UNROLL for (uint i = 0u; i < 4u; i++) guess = add(guess, mul(guess, sub(1.0f, mul(value, guess))));
+    return guess;
+}
+
+DEVICE float exact_sqrt(float value) {
+    float guess = uintBitsToFloat(0x5f3759dfu - (floatBitsToUint(value) >> 1));
+    UNROLL for (uint i = 0u; i < 3u; i++)
+        guess = add(guess, mul(mul(0.5f, guess), sub(1.0f, mul(mul(value, guess), guess))));
+    return mul(value, guess);
+}
+
+// A value from 0 to 2^14 as an integer mass, whose sums do not depend on their order.
+DEVICE uvec2 to_fixed(float value) {
+    uint bits = floatBitsToUint(value) & ~SIGN;
+    uint mantissa = (bits & 0x7fffffu) | SMALLEST_BITS;
+    int shift = int(bits >> 23) - 110;
+    if (shift >= 0) return wide_shifted(mantissa, uint(shift) & 31u);
+    return uvec2(((mantissa >> min(uint(-shift - 1), 31u)) + 1u) >> 1, 0u);
+}
+DEVICE float to_float(uvec2 wide) {
+    float low = add(mul(float(wide_bits_from(wide, 24u) & 0xffffffu), 16777216.0f), float(wide.x & 0xffffffu));
+    return add(mul(float(wide.y >> 16), 2.8147498e+14f), low);
+}
+DEVICE float from_fixed(uvec2 mass) { return mul(to_float(mass), 9.094947e-13f); }
+// Philox4x32-10, and the uniforms and Gumbel noise made from it. It mirrors gpusample/reference/noise.py.
+
+#define STREAM_DRAW 0u
+#define STREAM_XTC 1u
+#define STREAM_ACCEPT 2u
+#define STREAM_RESIDUAL 3u
+#define LEAST_NOISE -3.9f
+
+DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
+    UNROLL for (uint i = 0u; i < 10u; i++) {
+        uvec2 left = wide_product(counter.x, 3528531795u);
+        uvec2 right = wide_product(counter.z, 3449720151u);
+        counter = uvec4(right.y ^ counter.y ^ key.x, right.x, left.y ^ counter.w ^ key.y, left.x);
+        key = uvec2(key.x + 2654435769u, key.y + 3144134277u);
+    }
+    return counter;
+}
+
+DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : quad.y) : (i == 2u ? quad.z : quad.w); }
+
+DEVICE float to_uniform(uvec2 bits) {
+    return min(mul(add(to_float(bits), 0.5f), 5.421011e-20f), 9.9999994e-01f);
+}
+
+DEVICE float gumbel(uvec2 bits) {
+    float u = to_uniform(bits), rest = to_uniform(wide_not(bits));
+    bool small = u < 2.9e-01f;
+    return -exact_log(-log_of_split(small ? 0.0f : float(exponent_of(rest)), small ? -u : fraction_of(rest)));
+}
+
+// The noise is at most -ln(u), so at most LN_2 * (32 - noise_depth(the high word)).
+DEVICE float noise_depth(uint word) { return rough_log2(float(word) + 1.1641532e-10f); }
+
+struct Dice { uvec2 seed; uint position; uint stream; };
+
+DEVICE uvec4 roll(Dice dice, uint quad, uint word) {
+    return philox(uvec4(quad, word, dice.position, dice.stream), dice.seed);
+}
+
+DEVICE uvec2 noise_bits(Dice dice, uint token) {
+    return uvec2(word_of(roll(dice, token >> 2, 1u), token & 3u), word_of(roll(dice, token >> 2, 0u), token & 3u));
+}
+
+struct HighWords { uint word[PACK + 4u]; };
+
+// The high words of a pack's tokens.
+DEVICE HighWords high_words(Dice dice, uint first_token) {
+    HighWords high;
+    uint skew = first_token & 3u;
+    UNROLL for (uint i = 0u; i < 3u; i++) {
+        uvec4 quad = uvec4(0u, 0u, 0u, 0u);
+        if (i < 2u || skew != 0u) quad = roll(dice, (first_token >> 2) + i, 0u);
+        UNROLL for (uint j = 0u; j < 4u; j++) high.word[4u * i + j] = word_of(quad, j);
+    }
+    if (skew != 0u) {
+        UNROLL for (uint i = 0u; i < PACK; i++)
+            high.word[i] = skew == 1u ? high.word[i + 1u] : skew == 2u ? high.word[i + 2u] : high.word[i + 3u];
+    }
+    return high;
+}
+// Collectives. Every thread of the workgroup calls one, and every thread gets its result. Each holds
+// at least one barrier. Calls alternate between two halves of `partials`, so none needs a second.
+
+SHARED uvec2 partials[2u * MOST_SUBGROUPS];
+SHARED uvec4 crossing_point;
+uint partials_at;
+
+DEVICE void open_workgroup() { partials_at = 0u; }
+
+DEVICE uvec2 from_limbs(uint low, uint middle, uint high) {
+    return wide_add(uvec2(low, high), uvec2(middle << 16, middle >> 16));
+}
+DEVICE uvec2 subgroup_sum(uvec2 wide) {
+    return from_limbs(subgroupAdd(wide.x & 0xffffu), subgroupAdd(wide.x >> 16), subgroupAdd(wide.y));
+}
+DEVICE uvec2 subgroup_max(uvec2 wide) {
+    uint high = subgroupMax(wide.y);
+    return uvec2(subgroupMax(wide.y == high ? wide.x : 0u), high);
+}
+DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b.y)); }
+DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(subgroupMax(pair.x), subgroupMax(pair.y)); }
+
+// Pairs of floats travel as their bits. Their sums depend on the order, so they serve for bounds only.
+DEVICE uvec2 floats(float a, float b) { return uvec2(floatBitsToUint(a), floatBitsToUint(b)); }
+DEVICE uvec2 add_floats(uvec2 a, uvec2 b) {
+    return floats(uintBitsToFloat(a.x) + uintBitsToFloat(b.x), uintBitsToFloat(a.y) + uintBitsToFloat(b.y));
+}
+DEVICE uvec2 subgroup_sum_floats(uvec2 pair) {
+    return floats(subgroupAdd(uintBitsToFloat(pair.x)), subgroupAdd(uintBitsToFloat(pair.y)));
+}
+
+DEVICE uvec2 workgroup_sum(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_sum(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        value = wide_add(value, partials[partials_at + i]);
+    return subgroup_sum(value);
+}
+
+DEVICE uvec2 workgroup_max(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_max(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        value = wide_max(value, partials[partials_at + i]);
+    return subgroup_max(value);
+}
+
+DEVICE uvec2 workgroup_max_each(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_max_each(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        value = max_each(value, partials[partials_at + i]);
+    return subgroup_max_each(value);
+}
+
+DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_sum_floats(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        value = add_floats(value, partials[partials_at + i]);
+    return subgroup_sum_floats(value);
+}
+
+struct Scan { uvec2 ahead; uvec2 total; };
+
+// The sum of the values of lower threads, and of all.
+DEVICE Scan workgroup_scan(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    uvec2 through = from_limbs(
+        subgroupInclusiveAdd(value.x & 0xffffu), subgroupInclusiveAdd(value.x >> 16), subgroupInclusiveAdd(value.y));
+    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = through;
+    barrier();
+    uvec2 earlier = WIDE_ZERO, total = WIDE_ZERO;
+    for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
+        uvec2 partial = partials[partials_at + i];
+        total = wide_add(total, partial);
+        if (i < subgroup_id()) earlier = wide_add(earlier, partial);
+    }
+    Scan scan;
+    scan.ahead = wide_add(subgroup_sum(earlier), wide_sub(through, value));
+    scan.total = subgroup_sum(total);
+    return scan;
+}
+
+struct Crossing { bool found; uvec2 payload; uvec2 ahead; };
+
+// The payload of the thread whose weight takes the running sum to `target` (above 0), and the weight
+// ahead of it. If there is none, `ahead` is the total.
+DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
+    Scan scan = workgroup_scan(weight);
+    Crossing crossing;
+    crossing.found = !wide_less(scan.total, target);
+    crossing.payload = WIDE_ZERO;
+    crossing.ahead = scan.total;
+    if (crossing.found) {
+        if (wide_less(scan.ahead, target) && !wide_less(wide_add(scan.ahead, weight), target))
+            crossing_point = uvec4(payload.x, payload.y, scan.ahead.x, scan.ahead.y);
+        barrier();
+        uvec4 point = crossing_point;
+        crossing.payload = uvec2(point.x, point.y);
+        crossing.ahead = uvec2(point.z, point.w);
+    }
+    return crossing;
+}
+// The row that a workgroup serves: grid y is the sequence, and z the position among its drafts.
+
+#define OPTION_FLOAT16 1u
+#define OPTION_BFLOAT16 2u
+#define OPTION_RACE 4u
+#define OPTION_MASK_WORDS 8u
+#define OPTION_MASK_BYTES 16u
+#define OPTION_WIDE_TOKENS 32u
+#define OPTION_DRAFT_PROBS 64u
+#define OPTION_PUBLISH 128u
+#define OPTION_PUSH 256u
+#define OPTION_MEASURED 512u
+#define OPTION_SORTED 1024u
+#define OPTION_SUMMARY 2048u
+#define OPTION_LOGPROBS 4096u
+#define OPTION_SCORES 8192u
+#define OPTION_CLEAR 16384u
+#define OPTION_SEARCH 32768u
+#define SUMMARY_TOKEN 0u
+#define SUMMARY_STATUS 1u
+#define SUMMARY_PASSED 2u
+#define SUMMARY_HOLDING 3u
+#define SUMMARY_WINNER_KEY 4u
+#define SUMMARY_BEST 5u
+#define SUMMARY_SCALE 6u
+#define SUMMARY_TOTAL 7u
+#define SUMMARY_FIRST_ID 8u
+#define SUMMARY_FIRST_KEY 9u
+#define SUMMARY_LAST_ID 10u
+#define SUMMARY_LAST_KEY 11u
+#define FLAG_LIVE 1u
+#define FLAG_GUIDED 2u
+#define FLAG_ROUNDED 4u
+#define FLAG_COMPOUNDS 8u
+#define FLAG_REPETITION_SEES_PROMPT 16u
+#define FLAG_FREQUENCY_SEES_PROMPT 32u
+#define FLAG_SEARCHES 64u
+#define FLAG_RACES 128u
+#define FLAG_NUCLEUS 256u
+#define FLAG_RAW_LOGPROBS 512u
+#define FLAG_PROCESSED_LOGPROBS 1024u
+#define STATUS_OK 0u
+#define STATUS_EMPTY 1u
+#define STATUS_NAN 2u
+#define STATUS_STOP 4u
+#define STATUS_FULL 8u
+#define MAXIMA_AT 32u
+#define PREPARE_WORKGROUP 128u
+#define MARK_SPAN 16384u
+#define RECORD_WORDS 96u
+#define CHAIN_AT 64u
+#define HASH_MULTIPLIER 2654435761u
+#define FIELD_LENGTH 0u
+#define row_length record[0]
+#define FIELD_STOPPED 1u
+#define row_stopped record[1]
+#define FIELD_REWOUND 2u
+#define row_rewound record[2]
+#define row_prompt_length record[3]
+#define row_capacity record[4]
+#define row_seed_low record[5]
+#define row_seed_high record[6]
+#define row_flags record[7]
+#define row_logprobs record[8]
+#define row_stops_at record[9]
+#define row_stop_count record[10]
+#define row_breakers_at record[11]
+#define row_breaker_count record[12]
+#define row_words_at record[13]
+#define row_word_count record[14]
+#define row_allowed_at record[15]
+#define row_touched_at record[16]
+#define row_tally_at record[17]
+#define row_tally_bits record[18]
+#define row_history_at record[19]
+#define row_mass_scale uintBitsToFloat(record[20])
+#define row_guidance uintBitsToFloat(record[21])
+#define row_repetition uintBitsToFloat(record[22])
+#define row_inverse_repetition uintBitsToFloat(record[23])
+#define row_log2_repetition uintBitsToFloat(record[24])
+#define row_frequency uintBitsToFloat(record[25])
+#define row_presence uintBitsToFloat(record[26])
+#define row_penalty_window record[27]
+#define row_dry_multiplier uintBitsToFloat(record[28])
+#define row_log2_dry_base uintBitsToFloat(record[29])
+#define row_dry_allowed record[30]
+#define row_dry_window record[31]
+#define row_ngram record[32]
+#define row_min_tokens record[33]
+#define row_scale uintBitsToFloat(record[34])
+#define row_temperature uintBitsToFloat(record[35])
+#define row_dynatemp_low uintBitsToFloat(record[36])
+#define row_dynatemp_span uintBitsToFloat(record[37])
+#define row_dynatemp_exponent uintBitsToFloat(record[38])
+#define row_sigmas uintBitsToFloat(record[39])
+#define row_top_k record[40]
+#define row_top_p record[41]
+#define row_log_min_p uintBitsToFloat(record[42])
+#define row_typical_p record[43]
+#define row_epsilon uintBitsToFloat(record[44])
+#define row_eta uintBitsToFloat(record[45])
+#define row_sqrt_eta uintBitsToFloat(record[46])
+#define row_xtc_probability uintBitsToFloat(record[47])
+#define row_xtc_threshold uintBitsToFloat(record[48])
+#define row_min_keep record[49]
+#define NO_TOKEN ALL_BITS
+
+SHARED uint record[RECORD_WORDS];
+uint block;  // where the sequence begins in `state`
+
+DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
+DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
+DEVICE uint draft_index() { return group_z(); }
+DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
+
+// A collective, which must come before any use of the row_ fields.
+DEVICE void open_row() {
+    block = blocks[blocks_at + group_y()];
+    if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
+    barrier();
+}
+
+DEVICE uint history_length() { return row_length + draft_index(); }
+DEVICE uint row_position() { return history_length() - row_prompt_length; }
+
+DEVICE Dice row_dice(uint stream) {
+    Dice dice;
+    dice.seed = uvec2(row_seed_low, row_seed_high);
+    dice.position = row_position();
+    dice.stream = stream;
+    return dice;
+}
+DEVICE float coin(uint stream) { return to_uniform(noise_bits(row_dice(stream), 0u)); }
+
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 given_integer(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i;
+    if (has_option(OPTION_WIDE_TOKENS)) return uvec2(tokens[2u * at], tokens[2u * at + 1u]);
+    return uvec2(tokens[at], uint(int(tokens[at]) >> 31));
+}
+DEVICE uint given_token(uint i) {
+    uvec2 given = given_integer(i);
+    return given.y == 0u && given.x < SIGN ? given.x : NO_TOKEN;
+}
+
+// Whether a sorted list in the block holds a token.
+DEVICE bool is_listed(uint token, uint list_at, uint count) {
+    bool listed = false;
+    for (uint low = 0u, high = count; low < high && !listed;) {
+        uint middle = (low + high) >> 1, member = state[block + list_at + middle];
+        listed = member == token;
+        if (member < token) low = middle + 1u; else high = middle;
+    }
+    return listed;
+}
+DEVICE bool is_stop(uint token) { return is_listed(token, row_stops_at, row_stop_count); }
+// A sequence's tokens, its tally of those in the penalty window, and one step's marks.
+
+DEVICE uint stored_token(uint place) { return state[block + row_history_at + place]; }
+
+// With the drafts before this position counted in.
+DEVICE uint token_at(uint place) { return place < row_length ? stored_token(place) : given_token(place - row_length); }
+
+DEVICE uint window_start(uint length, uint window) { return length - min(length, window); }
+DEVICE uint home_slot(uint column, uint bits) { return column * HASH_MULTIPLIER >> (32u - bits); }
+DEVICE uint next_slot(uint slot, uint bits) { return (slot + 1u) & ((1u << bits) - 1u); }
+DEVICE uint tally_word(uint slot) { return block + row_tally_at + 4u * slot; }
+
+// (column + 1, count in the window, count among accepted tokens, bias), or zeros.
+DEVICE uvec4 tally_of(uint column) {
+    uvec4 entry = uvec4(0u, 0u, 0u, 0u);
+    bool searching = row_touched_at != 0u;
+    for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
+        entry = state_quads[tally_word(slot) >> 2];
+        searching = entry.x != 0u && entry.x != column + 1u;
+    }
+    return entry;
+}
+
+DEVICE void tally(uint token, uint place, uint change) {
+    uint column = token - vocab_start;
+    if (column >= vocab) return;
+    uint slot = home_slot(column, row_tally_bits);
+    while (true) {
+        uint owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
+        if (owner == 0u || owner == column + 1u) break;
+        slot = next_slot(slot, row_tally_bits);
+    }
+    atomicAdd(state[tally_word(slot) + 1u], change);
+    if (place >= row_prompt_length) atomicAdd(state[tally_word(slot) + 2u], change);
+    atomicOr(state[block + row_touched_at + (column >> 5)], 1u << (column & 31u));
+}
+
+// Takes the tally from one history length to another, as worker `worker` of `workers`.
+DEVICE void move_window(uint from, uint to, uint worker, uint workers) {
+    if (row_penalty_window == 0u) return;
+    uint shorter = min(from, to), longer = max(from, to);
+    uint early = window_start(shorter, row_penalty_window), late = window_start(longer, row_penalty_window);
+    uint entering_at = max(shorter, late), entering = longer - entering_at, leaving = min(late, shorter) - early;
+    for (uint i = worker; i < entering + leaving; i += workers) {
+        uint place = i < entering ? entering_at + i : early + (i - entering);
+        tally(stored_token(place), place, (i < entering) == (from < to) ? 1u : ALL_BITS);
+    }
+}
+
+// Marks are what the mark kernel found for this step: a bitmap, then a hash table of
+// (column + 1) << MARK_BITS | value. The value is the length of a repeat, or a ban.
+#define MARK_BITS 10u
+#define MARK_BAN ((1u << MARK_BITS) - 1u)
+
+DEVICE bool row_is_marked() { return row_has(FLAG_SEARCHES) || (row_penalty_window != 0u && draft_index() != 0u); }
+DEVICE uint searched_places() { return row_ngram != 0u ? history_length() : min(history_length(), row_dry_window); }
+DEVICE uint marks_bitmap() { return scratch_at() + marks_at; }
+DEVICE uint marks_table() { return marks_bitmap() + ((vocab + 127u) >> 7 << 2); }
+
+// The table follows the history's real length, since every step clears it.
+DEVICE uint marks_bits() {
+    return bit_length(min(vocab, searched_places() + row_word_count + 2u * draft_index()) | 1u) + 1u;
+}
+
+DEVICE uint mark_of(uint column) {
+    uint bits = marks_bits(), slot = home_slot(column, bits);
+    while (true) {
+        uint entry = scratch[marks_table() + slot];
+        if (entry == 0u || entry >> MARK_BITS == column + 1u) return entry & MARK_BAN;
+        slot = next_slot(slot, bits);
+    }
+}
+// The only reader of logits. It mirrors gpusample/reference/scores.py.
+//
+// A thread takes PACKS packs at a time, `chunks` packs apart, and holds their values as float32 bits.
+// Padding and bans are -inf there; `key_of` does the rest of the sanitising.
+
+#define FLOAT32 0u
+#define FLOAT16 1u
+#define ANY_DTYPE 3u
+#define HELD (PACKS * PACK)
+
+struct Values { uint bits[HELD]; };
+
+bool holding;  // min_tokens bans the stop tokens
+
+DEVICE uint column_at(uint pack, uint i) { return (pack + (i / PACK) * chunks) * PACK + i % PACK; }
+
+// Registers cannot be indexed by a variable.
+DEVICE uint pick(Values values, uint index) {
+    uint bits = 0u;
+    UNROLL for (uint i = 0u; i < HELD; i++) bits = i == index ? values.bits[i] : bits;
+    return bits;
+}
+
+// A 16-bit element, in the upper half, which for bfloat16 is its float32.
+DEVICE uint half_of(uint word, uint element) { return (element & 1u) != 0u ? word & 0xffff0000u : word << 16; }
+
+// Only prepare, which reads everything, is compiled for each type.
+DEVICE uint logit_type() { return DTYPE == ANY_DTYPE ? options / OPTION_FLOAT16 & 3u : DTYPE; }
+
+DEVICE Values load_logits(uint pack) {
+    Values values;
+    bool halves = logit_type() != FLOAT32;
+    uint row = logits_at + logit_row() * logits_stride, whole_packs = vocab / PACK;
+    bool aligned = (row & (halves ? 7u : 3u)) == 0u && whole_packs != 0u;
+    UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = 0u;
+    // No branch lies between these loads, so all are in flight at once. The row's edge is mended below.
+    if (aligned && halves) {
+        UNROLL for (uint j = 0u; j < PACKS; j++) {
+            uvec4 quad = logits_quads[(row >> 3) + min(pack + j * chunks, whole_packs - 1u)];
+            UNROLL for (uint i = 0u; i < PACK; i++) values.bits[j * PACK + i] = half_of(word_of(quad, i >> 1), i);
+        }
+    } else if (aligned) {
+        UNROLL for (uint j = 0u; j < 2u * PACKS; j++) {
+            uvec4 quad = logits_quads[(row >> 2) + 2u * min(pack + (j >> 1) * chunks, whole_packs - 1u) + (j & 1u)];
+            UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
+        }
+    }
+    UNROLL for (uint j = 0u; j < PACKS; j++) {
+        if (aligned && pack + j * chunks < whole_packs) continue;
+        UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
+            uint column = column_at(pack, i), at = row + column;
+            uint word = logit_type() == FLOAT16 ? 0xfc00fc00u : halves ? 0xff80ff80u : MINUS_INFINITY_BITS;
+            if (column < vocab) word = logits[halves ? at >> 1 : at];
+            values.bits[i] = halves ? half_of(word, at) : word;
+        }
+    }
+    if (logit_type() == FLOAT16) {
+        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = widen_half(values.bits[i] >> 16);
+    }
+    return values;
+}
+
+DEVICE Values load_unconditional(uint pack) {
+    Values values;
+    bool halves = logit_type() != FLOAT32;
+    uint row = unconditional_at + logit_row() * unconditional_stride, whole_packs = vocab / PACK;
+    bool aligned = (row & (halves ? 7u : 3u)) == 0u && whole_packs != 0u;
+    UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = 0u;
+    // No branch lies between these loads, so all are in flight at once. The row's edge is mended below.
+    if (aligned && halves) {
+        UNROLL for (uint j = 0u; j < PACKS; j++) {
+            uvec4 quad = unconditional_quads[(row >> 3) + min(pack + j * chunks, whole_packs - 1u)];
+            UNROLL for (uint i = 0u; i < PACK; i++) values.bits[j * PACK + i] = half_of(word_of(quad, i >> 1), i);
+        }
+    } else if (aligned) {
+        UNROLL for (uint j = 0u; j < 2u * PACKS; j++) {
+            uvec4 quad = unconditional_quads[(row >> 2) + 2u * min(pack + (j >> 1) * chunks, whole_packs - 1u) + (j & 1u)];
+            UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
+        }
+    }
+    UNROLL for (uint j = 0u; j < PACKS; j++) {
+        if (aligned && pack + j * chunks < whole_packs) continue;
+        UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
+            uint column = column_at(pack, i), at = row + column;
+            uint word = logit_type() == FLOAT16 ? 0xfc00fc00u : halves ? 0xff80ff80u : MINUS_INFINITY_BITS;
+            if (column < vocab) word = unconditional[halves ? at >> 1 : at];
+            values.bits[i] = halves ? half_of(word, at) : word;
+        }
+    }
+    if (logit_type() == FLOAT16) {
+        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = widen_half(values.bits[i] >> 16);
+    }
+    return values;
+}
+
+// Bans every NaN, and says whether there was one.
+DEVICE bool drop_nans(INOUT(Values) values) {
+    uint largest = 0u;
+    UNROLL for (uint i = 0u; i < HELD; i++) largest = max(largest, values.bits[i] << 1);
+    bool found = is_nan(largest >> 1);
+    if (found) {
+        UNROLL for (uint i = 0u; i < HELD; i++) if (is_nan(values.bits[i])) values.bits[i] = MINUS_INFINITY_BITS;
+    }
+    return found;
+}
+
+DEVICE uint clamped_pack(uint pack, uint j) { return min(pack + j * chunks, (vocab - 1u) / PACK); }
+
+// One bit for each value held, from a bitmap of the vocabulary.
+DEVICE uint mask_bits(uint bitmap, uint pack) {
+    uint bits = 0u;
+    UNROLL for (uint j = 0u; j < PACKS; j++) {
+        uint at = clamped_pack(pack, j);
+        bits |= (mask[bitmap + (at >> 2)] >> (at & 3u) * 8u & 0xffu) << j * PACK;
+    }
+    return bits;
+}
+
+// One bit for each value held, from a bitmap of the vocabulary.
+DEVICE uint state_bits(uint bitmap, uint pack) {
+    uint bits = 0u;
+    UNROLL for (uint j = 0u; j < PACKS; j++) {
+        uint at = clamped_pack(pack, j);
+        bits |= (state[bitmap + (at >> 2)] >> (at & 3u) * 8u & 0xffu) << j * PACK;
+    }
+    return bits;
+}
+
+// One bit for each value held, from a bitmap of the vocabulary.
+DEVICE uint scratch_bits(uint bitmap, uint pack) {
+    uint bits = 0u;
+    UNROLL for (uint j = 0u; j < PACKS; j++) {
+        uint at = clamped_pack(pack, j);
+        bits |= (scratch[bitmap + (at >> 2)] >> (at & 3u) * 8u & 0xffu) << j * PACK;
+    }
+    return bits;
+}
+
+// The same from one bool per token. A pack's eight bytes lie in at most three words.
+DEVICE uint bool_mask_bits(uint row, uint pack) {
+    uint bits = 0u, last_word = (row + vocab - 1u) >> 2;
+    UNROLL for (uint j = 0u; j < PACKS; j++) {
+        uint at = row + clamped_pack(pack, j) * PACK, twelve = 0u;
+        UNROLL for (uint i = 0u; i < 3u; i++)
+            twelve |= (mask[min((at >> 2) + i, last_word)] & 0x01010101u) * 0x10204080u >> 28 << 4u * i;
+        bits |= (twelve >> (at & 3u) & 0xffu) << j * PACK;
+    }
+    return bits;
+}
+
+DEVICE float guided(float score, float base) {
+    if (!is_finite(score) || !is_finite(base)) return score;
+    return saturate(add(base, bounded(mul(row_guidance, bounded(sub(score, base))))));
+}
+
+DEVICE float rounded_to_bfloat16(float score) {
+    uint bits = floatBitsToUint(score);
+    return is_finite(score) ? saturate(uintBitsToFloat((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u)) : score;
+}
+
+// The window's counts (all, accepted only) once the drafts before this position have moved it.
+DEVICE uvec2 counts_after_drafts(uint token, uvec2 counts) {
+    for (uint place = row_length; place < history_length(); place++) {
+        if (token_at(place) == token) counts = uvec2(counts.x + 1u, counts.y + 1u);
+        uint leaving = place - row_penalty_window;
+        if (place >= row_penalty_window && token_at(leaving) == token)
+            counts = uvec2(counts.x - 1u, counts.y - uint(leaving >= row_prompt_length));
+    }
+    return counts;
+}
+
+DEVICE float penalised(float score, uvec2 counts) {
+    uint count = row_has(FLAG_REPETITION_SEES_PROMPT) ? counts.x : counts.y;
+    if (count != 0u) {
+        float factor = score < 0.0f ? row_repetition : row_inverse_repetition;
+        if (row_has(FLAG_COMPOUNDS)) {
+            float power = mul(float(count), row_log2_repetition);
+            factor = exact_exp2(score < 0.0f ? power : -power);
+        }
+        score = saturate(mul(score, factor));
+    }
+    count = row_has(FLAG_FREQUENCY_SEES_PROMPT) ? counts.x : counts.y;
+    if (count == 0u) return score;
+    return saturate(sub(score, bounded(add(bounded(mul(row_frequency, float(count))), row_presence))));
+}
+
+DEVICE float repeat_penalised(float score, uint length) {
+    float growth = exact_exp2(mul(float(length - row_dry_allowed), row_log2_dry_base));
+    return saturate(sub(score, bounded(mul(row_dry_multiplier, growth))));
+}
+
+// The rules that reach only a few tokens.
+DEVICE float adjusted(float score, uint column, bool marked) {
+    uvec4 entry = tally_of(column);
+    uvec2 counts = uvec2(entry.y, entry.z);
+    uint mark = 0u;
+    if (marked) {
+        mark = mark_of(column);
+        if (row_penalty_window != 0u) counts = counts_after_drafts(vocab_start + column, counts);
+    }
+    if (entry.w == MINUS_INFINITY_BITS || mark == MARK_BAN || (holding && is_stop(vocab_start + column))) return -HUGE;
+    if (!is_finite(score)) return score;
+    if (entry.w != 0u) score = saturate(add(score, uintBitsToFloat(entry.w)));
+    score = penalised(score, counts);
+    return mark != 0u ? repeat_penalised(score, mark) : score;
+}
+
+DEVICE void hold_stops_if_early() { holding = FULL != 0u && row_position() < row_min_tokens; }
+
+// Turns logits into scores.
+DEVICE void apply_rules(INOUT(Values) values, uint pack) {
+    if (FULL == 0u) return;
+    uint allowed = ALL_BITS, touched = 0u, marked = 0u, mask_row = mask_at + logit_row() * mask_stride;
+    if (has_option(OPTION_MASK_WORDS)) allowed = mask_bits(mask_row, pack);
+    if (has_option(OPTION_MASK_BYTES)) allowed = bool_mask_bits(mask_row, pack);
+    if (row_allowed_at != 0u) allowed &= state_bits(block + row_allowed_at, pack);
+    if (row_touched_at != 0u) touched = state_bits(block + row_touched_at, pack);
+    if (row_is_marked()) marked = scratch_bits(marks_bitmap(), pack);
+
+    if (row_has(FLAG_GUIDED)) {
+        Values base = load_unconditional(pack);
+        UNROLL for (uint i = 0u; i < HELD; i++)
+            values.bits[i] = floatBitsToUint(guided(sanitize(values.bits[i]), sanitize(base.bits[i])));
+    }
+    if (row_has(FLAG_ROUNDED)) {
+        UNROLL for (uint i = 0u; i < HELD; i++)
+            values.bits[i] = floatBitsToUint(rounded_to_bfloat16(sanitize(values.bits[i])));
+    }
+    for (uint left = (touched | marked) & allowed; left != 0u; left &= left - 1u) {
+        uint index = lowest_bit(left);
+        float score = adjusted(sanitize(pick(values, index)), column_at(pack, index), (marked >> index & 1u) != 0u);
+        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = i == index ? floatBitsToUint(score) : values.bits[i];
+    }
+    if (allowed != ALL_BITS) {
+        UNROLL for (uint i = 0u; i < HELD; i++) if ((allowed >> i & 1u) == 0u) values.bits[i] = MINUS_INFINITY_BITS;
+    }
+}
+
+// Keys, in place of the bits. Raw keys skip the rules.
+DEVICE Values read_keys(uint pack, bool raw) {
+    Values values = load_logits(pack);
+    if (!raw) apply_rules(values, pack);
+    UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = key_of(values.bits[i]);
+    return values;
+}
+// The tokens still in the running: an interval of ranks, and a scale. It mirrors
+// gpusample/reference/survivors.py.
+
+struct Span { uvec2 first; uvec2 last; };
+
+Span kept;
+uint best_key;  // the first survivor's
+float scale;
+float temperature;  // 1 / scale
+
+DEVICE Span span_of(uvec2 first, uvec2 last) {
+    Span span;
+    span.first = first;
+    span.last = last;
+    return span;
+}
+DEVICE bool holds(Span span, uvec2 rank) { return !wide_less(rank, span.last) && !wide_less(span.first, rank); }
+
+// The last rank that has this key.
+DEVICE uvec2 down_to(uint key) { return uvec2(0u, key); }
+DEVICE uvec2 just_ahead_of(uvec2 rank) { return wide_add(rank, uvec2(1u, 0u)); }
+
+DEVICE void keep_everything(uint best) {
+    kept = span_of(WIDE_MOST, down_to(LOWEST_KEY));
+    best_key = best;
+    scale = 1.0f;
+    temperature = 1.0f;
+}
+
+DEVICE float z_of(uint key) {
+    if (best_key == INFINITE_KEY) return key == INFINITE_KEY ? 0.0f : -HUGE;
+    return saturate(mul(saturate(sub(score_of(key), score_of(best_key))), scale));
+}
+DEVICE uvec2 mass_of(uint key) { return to_fixed(exact_exp(z_of(key))); }
+DEVICE float probability_of(uint key, float inverse_total) { return saturate(mul(exact_exp(z_of(key)), inverse_total)); }
+
+// The lowest key with score - best >= gap, for a gap <= 0.
+DEVICE uint key_within(float gap) {
+    if (best_key == INFINITE_KEY) return INFINITE_KEY;
+    float threshold = saturate(add(score_of(best_key), gap));
+    return ordered(threshold) + uint(saturate(sub(threshold, score_of(best_key))) < gap);
+}
+
+// The lowest key with at least this z.
+DEVICE uint key_above(float z) {
+    if (z == -HUGE) return LOWEST_KEY;
+    return z > 0.0f ? best_key + 1u : key_within(saturate(mul(z, temperature)));
+}
+
+// What finish left for this row.
+DEVICE uint summary(uint field) { return scratch[scratch_at() + field]; }
+
+DEVICE void resume_survivors() {
+    kept.first = uvec2(summary(SUMMARY_FIRST_ID), summary(SUMMARY_FIRST_KEY));
+    kept.last = uvec2(summary(SUMMARY_LAST_ID), summary(SUMMARY_LAST_KEY));
+    best_key = summary(SUMMARY_BEST);
+    scale = uintBitsToFloat(summary(SUMMARY_SCALE));
+    holding = summary(SUMMARY_HOLDING) != 0u;
+}
+// Up to CAPACITY ranks in shared memory, and a bitonic network that sorts them, first in rank first.
+
+SHARED uvec2 tile[CAPACITY];
+
+// Spreads the network's strides over the banks.
+DEVICE uint tile_slot(uint i) { return i ^ (i >> 3 & 15u); }
+
+// A collective over the first `count` ranks, a power of two from 8 up. Needs a barrier before it.
+// A thread holds eight ranks, so it does three of the network's stages between barriers.
+DEVICE void sort_tile(uint count) {
+    for (uint run_bits = 1u; 1u << run_bits <= count; run_bits++) {
+        for (uint bits_left = run_bits; bits_left != 0u;) {
+            uint low = max(bits_left, 3u) - 3u;
+            for (uint worker = thread_id(); worker < count >> 3; worker += WORKGROUP_SIZE) {
+                uint first = (worker >> low << low + 3u) | (worker & ((1u << low) - 1u));
+                uvec2 ranks[8];
+                UNROLL for (uint i = 0u; i < 8u; i++) ranks[i] = tile[tile_slot(first | i << low)];
+                if (low + 2u < bits_left) {
+                    UNROLL for (uint i = 0u; i < 8u; i++) {
+                        if ((i & 4u) != 0u) continue;
+                        uvec2 a = ranks[i], b = ranks[i | 4u];
+                        bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
+                        ranks[i] = swapped ? b : a;
+                        ranks[i | 4u] = swapped ? a : b;
+                    }
+                }
+                if (low + 1u < bits_left) {
+                    UNROLL for (uint i = 0u; i < 8u; i++) {
+                        if ((i & 2u) != 0u) continue;
+                        uvec2 a = ranks[i], b = ranks[i | 2u];
+                        bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
+                        ranks[i] = swapped ? b : a;
+                        ranks[i | 2u] = swapped ? a : b;
+                    }
+                }
+                if (low + 0u < bits_left) {
+                    UNROLL for (uint i = 0u; i < 8u; i++) {
+                        if ((i & 1u) != 0u) continue;
+                        uvec2 a = ranks[i], b = ranks[i | 1u];
+                        bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
+                        ranks[i] = swapped ? b : a;
+                        ranks[i | 1u] = swapped ? a : b;
+                    }
+                }
+                UNROLL for (uint i = 0u; i < 8u; i++) tile[tile_slot(first | i << low)] = ranks[i];
+            }
+            barrier();
+            bits_left = low;
+        }
+    }
+}
+
+// Sorted rows lie in scratch, two ranks to a quad.
+DEVICE uvec2 stored_rank(uint run_at, uint i) {
+    uint at = scratch_at() + run_at + 2u * i;
+    return uvec2(scratch[at], scratch[at + 1u]);
+}
+
+// Needs a barrier before it.
+DEVICE void store_tile(uint run_at) {
+    for (uint i = 2u * thread_id(); i < CAPACITY; i += 2u * WORKGROUP_SIZE) {
+        uvec2 a = tile[tile_slot(i)], b = tile[tile_slot(i + 1u)];
+        scratch_quads[(scratch_at() + run_at + 2u * (group_x() * CAPACITY + i)) >> 2] = uvec4(a.x, a.y, b.x, b.y);
+    }
+}
+// Where queries find tokens: sorted (candidates in shared memory, or the whole sorted row), or else in
+// the raw row, of which only the chunks that reach a bound are read. Every function with a barrier is
+// a collective. No bound affects a result: the candidates are always all the tokens down to some rank.
+
+#define CHUNKS_AT_ONCE 10u
+#define NO_BOUND ALL_BITS
+
+SHARED uint chunk_list[CAPACITY];
+SHARED uint histogram[2u * WORKGROUP_SIZE];
+SHARED uint counters[2];
+
+bool reading_raw;   // logits as read, not scores
+uint maxima;        // where each chunk's best key lies in scratch
+uint own_best;      // of this thread's chunks
+uint listed_count;
+uint listed_bound;  // the list has every chunk that reaches this key
+bool whole_row;     // the sorted row is the source
+uint ranked_count;
+uvec2 ranked_last;  // every survivor down to this rank is among the sorted ones
+uvec2 overflowed;   // the tokens down to this rank are too many for shared memory
+uvec2 counted;      // the counters only grow, which saves a barrier to reset them
+
+// Needs a barrier after it. Between uses the histogram is all zeros.
+DEVICE void clear_source() {
+    histogram[thread_id()] = 0u;
+    histogram[WORKGROUP_SIZE + thread_id()] = 0u;
+    if (thread_id() < 2u) counters[thread_id()] = 0u;
+    counted = WIDE_ZERO;
+}
+
+DEVICE void open_source(bool raw, bool sorted) {
+    reading_raw = raw;
+    maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
+    listed_count = 0u;
+    listed_bound = NO_BOUND;
+    whole_row = sorted;
+    ranked_count = sorted ? vocab : 0u;
+    ranked_last = sorted ? WIDE_ZERO : WIDE_MOST;
+    overflowed = WIDE_ZERO;
+}
+
+DEVICE uint own_maximum(uint array) {
+    uint most = 0u;
+    for (uint first_chunk = thread_id(); first_chunk < chunks; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+        uint key_words[CHUNKS_AT_ONCE];
+        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+            uint chunk = first_chunk + turn * WORKGROUP_SIZE;
+            key_words[turn] = chunk < chunks ? scratch[array + chunk] : 0u;
+        }
+        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+            uint chunk = first_chunk + turn * WORKGROUP_SIZE;
+            uint key = key_words[turn];
+            most = max(most, key);
+        }
+    }
+    return most;
+}
+
+DEVICE bool is_ranked(uvec2 last) { return !wide_less(last, ranked_last); }
+DEVICE uvec2 ranked(uint i) { return whole_row ? stored_rank(sorted_at, i) : tile[tile_slot(i)]; }
+
+// Lists the chunks whose key in `array` reaches the bound. `own_most` is own_maximum(array).
+DEVICE void list_chunks(uint array, uint own_most, uint bound) {
+    barrier();  // the last list is no longer read
+    if (own_most >= bound) {
+        for (uint first_chunk = thread_id(); first_chunk < chunks; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+            uint key_words[CHUNKS_AT_ONCE];
+            UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+                uint chunk = first_chunk + turn * WORKGROUP_SIZE;
+                key_words[turn] = chunk < chunks ? scratch[array + chunk] : 0u;
+            }
+            UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+                uint chunk = first_chunk + turn * WORKGROUP_SIZE;
+                uint key = key_words[turn];
+                if (key >= bound) {
+                    uint slot = atomicAdd(counters[0], 1u) - counted.x;
+                    if (slot < CAPACITY) chunk_list[slot] = chunk;
+                }
+            }
+        }
+    }
+    barrier();
+    listed_count = counters[0] - counted.x;
+    counted.x += listed_count;
+    listed_bound = listed_count <= CAPACITY ? bound : NO_BOUND;
+}
+
+struct Sweep { bool listed; uint begin; uint end; };
+
+DEVICE Sweep sweep_over(Span span) {
+    Sweep sweep;
+    sweep.listed = listed_bound <= span.last.y;
+    sweep.begin = 0u;
+    sweep.end = sweep.listed ? listed_count << chunk_shift : (vocab + PACK - 1u) / PACK;
+    if (!sweep.listed && span.first.y == span.last.y) {  // ties lie in the order of their columns
+        sweep.begin = ~span.first.x / PACK;
+        sweep.end = min(sweep.end, ~span.last.x / PACK + 1u);
+    }
+    return sweep;
+}
+
+DEVICE uint pack_of(Sweep sweep, uint item) {
+    return sweep.listed ? chunk_list[item >> chunk_shift] + (item & ((1u << chunk_shift) - 1u)) * chunks : item;
+}
+
+DEVICE void histogram_add(uint bin, uvec2 weight) {
+    uint before = atomicAdd(histogram[bin], weight.x);
+    uint high = weight.y + uint(before + weight.x < before);
+    if (high != 0u) atomicAdd(histogram[WORKGROUP_SIZE + bin], high);
+}
+
+// The bin, in payload.x, at which the histogram's running sum reaches the target. Clears it.
+DEVICE Crossing histogram_crossing(uvec2 target) {
+    barrier();
+    uvec2 weight = uvec2(histogram[thread_id()], histogram[WORKGROUP_SIZE + thread_id()]);
+    histogram[thread_id()] = 0u;
+    histogram[WORKGROUP_SIZE + thread_id()] = 0u;
+    return workgroup_crossing(weight, target, uvec2(thread_id(), 0u));
+}
+
+// Bins of 1 + the distance from the best score: eight octaves, each cut evenly.
+DEVICE uint distance_bin_shift() { return 27u - bit_length(WORKGROUP_SIZE); }
+
+DEVICE void count_maximum(uint key, bool by_mass) {
+    if (key == 0u || key > best_key) return;
+    uint steps = floatBitsToUint(score_of(best_key) - score_of(key) + 1.0f) - floatBitsToUint(1.0f);
+    histogram_add(min(steps >> distance_bin_shift(), WORKGROUP_SIZE - 1u), by_mass ? mass_of(key) : uvec2(1u, 0u));
+}
+
+// A key down to which the chunks' maxima alone have the target's count or mass.
+DEVICE uint bound_for(uvec2 target, bool by_mass) {
+    if (!by_mass && target.x == 1u) return best_key;
+    if (!by_mass && target.x <= WORKGROUP_SIZE / 2u) {
+        count_maximum(own_best, false);
+    } else {
+        for (uint chunk = thread_id(); chunk < chunks; chunk += WORKGROUP_SIZE)
+            count_maximum(scratch[maxima + chunk], by_mass);
+    }
+    Crossing crossing = histogram_crossing(target);
+    uint next_bin = crossing.payload.x + 1u;
+    if (!crossing.found || next_bin == WORKGROUP_SIZE) return LOWEST_KEY;
+    float edge = uintBitsToFloat(floatBitsToUint(1.0f) + (next_bin << distance_bin_shift())) - 1.0f;
+    return ordered(score_of(best_key) - edge) - 2u;
+}
+
+// A few candidates are placed by counting those ahead of each, with several threads to a candidate.
+DEVICE void sort_candidates() {
+    if (ranked_count < 2u) return;
+    uint bits = bit_length(ranked_count - 1u), padded = 1u << bits;
+    if (padded > WORKGROUP_SIZE / 2u) {
+        for (uint i = ranked_count + thread_id(); i < padded; i += WORKGROUP_SIZE) tile[tile_slot(i)] = WIDE_ZERO;
+        barrier();
+        sort_tile(padded);
+        return;
+    }
+    uint mine = thread_id() & (padded - 1u), ahead = 0u;
+    uvec2 rank = WIDE_ZERO;
+    if (mine < ranked_count) {
+        rank = tile[tile_slot(mine)];
+        for (uint i = thread_id() >> bits; i < ranked_count; i += WORKGROUP_SIZE >> bits)
+            ahead += uint(wide_less(rank, tile[tile_slot(i)]));
+        if (ahead != 0u) atomicAdd(histogram[mine], ahead);
+    }
+    barrier();
+    if (thread_id() < ranked_count) {
+        tile[tile_slot(histogram[mine])] = rank;
+        histogram[mine] = 0u;
+    }
+    barrier();
+}
+
+// Tries to make the survivors down to `last` the sorted candidates. Unless told that they fit, it
+// does not look when too many chunks reach them.
+DEVICE void narrow(uvec2 last, bool they_fit) {
+    if (is_ranked(last) || (!they_fit && !wide_less(overflowed, last))) return;
+    list_chunks(maxima, own_best, last.y);
+    if (listed_bound == NO_BOUND && !they_fit) {
+        overflowed = last;
+        return;
+    }
+    Span span = span_of(kept.first, last);
+    Sweep sweep = sweep_over(span);
+    uint slot = 0u;
+    for (uint item = sweep.begin + thread_id(); item < sweep.end && slot <= CAPACITY; item += WORKGROUP_SIZE) {
+        uint pack = pack_of(sweep, item), members = 0u;
+        Values keys = read_keys(pack, reading_raw);
+        UNROLL for (uint i = 0u; i < PACK; i++) members |= uint(holds(span, rank_of(keys.bits[i], pack * PACK + i))) << i;
+        for (; members != 0u; members &= members - 1u) {
+            uint i = lowest_bit(members);
+            slot = atomicAdd(counters[1], 1u) - counted.y;
+            if (slot < CAPACITY) tile[tile_slot(slot)] = rank_of(pick(keys, i), pack * PACK + i);
+        }
+    }
+    barrier();
+    uint count = counters[1] - counted.y;
+    counted.y += count;
+    bool fits = count <= CAPACITY;
+    ranked_count = fits ? count : 0u;
+    ranked_last = fits ? last : WIDE_MOST;
+    if (!fits) overflowed = last;
+    sort_candidates();
+}
+// The two questions that filters ask, over any source. Both are collectives.
+
+#define STEP_COUNT 256u
+#define STEP_MASS 512u
+#define STEP_DEPTH 1024u
+#define STEP_SPREAD 2048u
+#define STEP_ENDS 4096u
+#define STEP_NEAR 8192u
+#define STEP_PROPOSED 16384u
+#define STEP_COMMIT 32768u
+#define STEP_NUCLEUS 65536u
+#define SPREAD_BITS 20u
+
+struct Totals {
+    uint count;
+    uvec2 mass;
+    uvec2 depth;    // the sum of mass * -z; for STEP_SPREAD, of the distances from the best
+    uvec2 squares;  // of those distances
+    Span ends;      // the ranks that really occur
+};
+
+float centre;  // typical-p measures distance from z = -centre
+
+// Larger for tokens that are nearer.
+DEVICE uint nearness_of(uint key) { return ~(floatBitsToUint(saturate(add(z_of(key), centre))) & ~SIGN); }
+
+DEVICE float gap_to(uint key) { return saturate(sub(score_of(best_key), score_of(key))); }
+
+// The power of two that brings the last survivor's distance from the best to SPREAD_BITS bits.
+DEVICE uint spread_exponent() {
+    return min(SPREAD_BITS + 253u - (floatBitsToUint(gap_to(kept.last.y)) >> 23), 253u);
+}
+
+DEVICE void add_to_totals(INOUT(Totals) totals, uvec2 rank, uint wanted, uint least_nearness) {
+    if ((wanted & STEP_NEAR) != 0u && nearness_of(rank.y) < least_nearness) return;
+    totals.count++;
+    if ((wanted & STEP_MASS) != 0u) {
+        float z = z_of(rank.y), weight = exact_exp(z);
+        totals.mass = wide_add(totals.mass, to_fixed(weight));
+        if ((wanted & STEP_DEPTH) != 0u) totals.depth = wide_add(totals.depth, to_fixed(mul(weight, -z)));
+    } else if ((wanted & STEP_SPREAD) != 0u) {
+        uint steps = uint(add(saturate(mul(gap_to(rank.y), uintBitsToFloat(spread_exponent() << 23))), 0.5f));
+        totals.depth = wide_add(totals.depth, uvec2(steps, 0u));
+        totals.squares = wide_add(totals.squares, wide_product(steps, steps));
+    } else {
+        totals.ends = span_of(wide_max(totals.ends.first, rank), wide_min(totals.ends.last, rank));
+    }
+}
+
+DEVICE Totals no_totals() {
+    Totals totals;
+    totals.count = 0u;
+    totals.mass = totals.depth = totals.squares = WIDE_ZERO;
+    totals.ends = span_of(WIDE_ZERO, WIDE_MOST);
+    return totals;
+}
+
+// `wanted` has STEP_ bits, with at most one of MASS, SPREAD and ENDS.
+DEVICE Totals totals_of(Span span, uint wanted, uint least_nearness) {
+    Totals totals = no_totals();
+    if (is_ranked(span.last)) {
+        for (uint i = thread_id(); i < ranked_count; i += WORKGROUP_SIZE) {
+            uvec2 rank = ranked(i);
+            if (wide_less(rank, span.last)) break;
+            if (wide_less(span.first, rank)) continue;
+            add_to_totals(totals, rank, wanted, least_nearness);
+        }
+    } else {
+        Sweep sweep = sweep_over(span);
+        for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
+            uint pack = pack_of(sweep, item);
+            Values keys = read_keys(pack, reading_raw);
+            UNROLL for (uint i = 0u; i < PACK; i++) {
+                uvec2 rank = rank_of(keys.bits[i], pack * PACK + i);
+                if (holds(span, rank)) {
+                    add_to_totals(totals, rank, wanted, least_nearness);
+                }
+            }
+        }
+    }
+    if ((wanted & STEP_COUNT) != 0u) totals.count = workgroup_sum(uvec2(totals.count, 0u)).x;
+    if ((wanted & STEP_MASS) != 0u) totals.mass = workgroup_sum(totals.mass);
+    if ((wanted & (STEP_DEPTH | STEP_SPREAD)) != 0u) totals.depth = workgroup_sum(totals.depth);
+    if ((wanted & STEP_SPREAD) != 0u) totals.squares = workgroup_sum(totals.squares);
+    if ((wanted & STEP_ENDS) != 0u) {
+        totals.ends.first = workgroup_max(totals.ends.first);
+        totals.ends.last = wide_not(workgroup_max(wide_not(totals.ends.last)));
+    }
+    return totals;
+}
+
+#define NO_CUT 0u
+#define BY_RANK 1u
+#define BY_SCORE 2u  // ties stay
+#define BY_NEARNESS 3u  // ties stay
+
+struct Cut { uint order; bool by_mass; uvec2 target; };
+
+DEVICE Cut cut_at_count(uint order, uint count) {
+    Cut cut;
+    cut.order = order;
+    cut.by_mass = false;
+    cut.target = uvec2(count, 0u);
+    return cut;
+}
+
+// `fraction` is in units of 2^-32.
+DEVICE Cut cut_at_share(uint order, uvec2 mass, uint fraction) {
+    uvec2 low = wide_product(mass.x, fraction);
+    Cut cut;
+    cut.order = order;
+    cut.by_mass = true;
+    cut.target = wide_add(wide_product(mass.y, fraction), wide_add(uvec2(low.y, 0u), uvec2(uint(low.x != 0u), 0u)));
+    cut.target = wide_max(cut.target, uvec2(1u, 0u));
+    return cut;
+}
+
+DEVICE uvec2 weight_of(Cut cut, uint key) { return cut.by_mass ? mass_of(key) : uvec2(1u, 0u); }
+
+// The rank at which the sorted tokens reach the target, or zero.
+DEVICE uvec2 scan_ranked(Cut cut) {
+    if (ranked_count == 0u) return WIDE_ZERO;
+    if (!cut.by_mass && !wide_less(kept.first, ranked(0u)))
+        return cut.target.x <= ranked_count ? ranked(cut.target.x - 1u) : WIDE_ZERO;
+    for (uint first = 0u; first < ranked_count && !wide_less(ranked(first), kept.last); first += WORKGROUP_SIZE) {
+        uvec2 rank = first + thread_id() < ranked_count ? ranked(first + thread_id()) : WIDE_ZERO;
+        uvec2 weight = WIDE_ZERO;
+        if (holds(kept, rank)) weight = weight_of(cut, rank.y);
+        Crossing crossing = workgroup_crossing(weight, cut.target, rank);
+        if (crossing.found) return crossing.payload;
+        cut.target = wide_sub(cut.target, crossing.ahead);
+    }
+    return WIDE_ZERO;
+}
+
+// A token's place in the cut's order: the larger one comes first.
+DEVICE uvec2 place_of(Cut cut, uvec2 rank) {
+    return cut.order == BY_RANK ? rank : uvec2(cut.order == BY_SCORE ? rank.y : nearness_of(rank.y), 0u);
+}
+
+// One thread's share of a pass of radix selection. Neighbours often share a bin, and then an atomic.
+struct Pass { Span range; uint shift; Span seen; uint bin; uvec2 weight; };
+
+DEVICE void add_to_pass(INOUT(Pass) pass, Cut cut, uvec2 rank) {
+    uvec2 place = place_of(cut, rank);
+    if (!holds(pass.range, place)) return;
+    pass.seen = span_of(wide_max(pass.seen.first, place), wide_min(pass.seen.last, place));
+    uint bin = wide_bits_from(wide_sub(pass.range.first, place), pass.shift);
+    if (bin != pass.bin) {
+        if (pass.weight.x != 0u || pass.weight.y != 0u) histogram_add(pass.bin, pass.weight);
+        pass.bin = bin;
+        pass.weight = WIDE_ZERO;
+    }
+    pass.weight = wide_add(pass.weight, weight_of(cut, rank.y));
+}
+
+// The place at which the survivors reach the target, or zero. Each pass narrows the range by a factor
+// of the workgroup's size, and to what it saw there, so 64 bits take at most eight.
+DEVICE uvec2 select_by_radix(Cut cut) {
+    Span range = span_of(wide_min(kept.first, uvec2(ALL_BITS, best_key)), kept.last);
+    if (cut.order == BY_RANK) range.last.x = max(range.last.x, ~(vocab - 1u));
+    if (cut.order == BY_SCORE) range = span_of(uvec2(best_key, 0u), uvec2(kept.last.y, 0u));
+    if (cut.order == BY_NEARNESS) range = span_of(uvec2(ALL_BITS, 0u), uvec2(SIGN, 0u));
+    uint bin_bits = bit_length(WORKGROUP_SIZE) - 1u;
+    while (wide_less(range.last, range.first)) {
+        uvec2 width = wide_sub(range.first, range.last);
+        Pass pass;
+        pass.range = range;
+        pass.shift = max(wide_bit_length(width), bin_bits) - bin_bits;
+        pass.seen = span_of(WIDE_ZERO, WIDE_MOST);
+        pass.bin = 0u;
+        pass.weight = WIDE_ZERO;
+        Span span = kept;
+        if (cut.order == BY_RANK) span = range;
+        if (is_ranked(span.last)) {
+            for (uint i = thread_id(); i < ranked_count; i += WORKGROUP_SIZE) {
+                uvec2 rank = ranked(i);
+                if (wide_less(rank, span.last)) break;
+                if (wide_less(span.first, rank)) continue;
+                add_to_pass(pass, cut, rank);
+            }
+        } else {
+            Sweep sweep = sweep_over(span);
+            for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
+                uint pack = pack_of(sweep, item);
+                Values keys = read_keys(pack, reading_raw);
+                UNROLL for (uint i = 0u; i < PACK; i++) {
+                    uvec2 rank = rank_of(keys.bits[i], pack * PACK + i);
+                    if (holds(span, rank)) {
+                        add_to_pass(pass, cut, rank);
+                    }
+                }
+            }
+        }
+        if (pass.weight.x != 0u || pass.weight.y != 0u) histogram_add(pass.bin, pass.weight);
+        Crossing crossing = histogram_crossing(cut.target);
+        if (!crossing.found) return WIDE_ZERO;
+        cut.target = wide_sub(cut.target, crossing.ahead);
+        uvec2 near = wide_shifted(crossing.payload.x, pass.shift);
+        uvec2 far = wide_min(wide_add(near, wide_sub(wide_shifted(1u, pass.shift), uvec2(1u, 0u))), width);
+        range.last = wide_max(wide_sub(range.first, far), wide_not(workgroup_max(wide_not(pass.seen.last))));
+        range.first = wide_min(wide_sub(range.first, near), workgroup_max(pass.seen.first));
+    }
+    return range.last;
+}
+
+// Where the survivors, taken in the cut's order, reach its target: a rank, or in .x a nearness.
+// If they never do, the answer lies beyond them all.
+DEVICE uvec2 cut_of(Cut cut) {
+    if (cut.order != BY_NEARNESS) {
+        uvec2 rank = scan_ranked(cut);
+        if (rank.y != 0u || is_ranked(kept.last)) return cut.order == BY_SCORE ? down_to(rank.y) : rank;
+    }
+    uvec2 place = select_by_radix(cut);
+    return cut.order == BY_SCORE ? down_to(place.x) : place;
+}
+
+// The rank down to which candidates would answer the cut.
+DEVICE uvec2 reach_of(Cut cut) {
+    if (cut.order == BY_NEARNESS || is_ranked(kept.last)) return kept.last;
+    return wide_max(kept.last, down_to(bound_for(cut.target, cut.by_mass)));
+}
+// The stages, as steps of one loop with one call of each query. gpusample/chains.py lists a row's
+// steps, and gpusample/reference/filters.py is what they must match.
+
+#define OP_MEASURE 0u
+#define OP_DRAW 1u
+#define OP_FIRST 2u
+#define OP_TEMPERATURE 3u
+#define OP_DYNATEMP 4u
+#define OP_SIGMA 5u
+#define OP_TOP_K 6u
+#define OP_TOP_P 7u
+#define OP_MIN_P 8u
+#define OP_TYPICAL 9u
+#define OP_EPSILON 10u
+#define OP_ETA 11u
+#define OP_TOSS 12u
+#define OP_XTC 13u
+#define OP_XTC_DROP 14u
+#define OP_KEEP 15u
+#define OP_KEEP_TYPICAL 16u
+#define OP_SETTLE 17u
+#define OP_BITS 0xffu
+#define MEASURES (STEP_COUNT | STEP_MASS | STEP_ENDS)
+
+Totals totals;   // from the last step that measured
+uvec2 proposed;  // the end that a stage asks for, which min_keep may move
+uint everyone;   // the survivors' count before XTC
+bool decided;    // kept.last is the only survivor
+
+DEVICE float total_weight() { return from_fixed(totals.mass); }
+DEVICE float mean_depth() { return mul(from_fixed(totals.depth), reciprocal(total_weight())); }
+DEVICE uvec2 down_to_weight(float weight) { return down_to(key_above(exact_log(saturate(weight)))); }
+
+DEVICE float dynamic_temperature() {
+    float entropy = add(exact_log(total_weight()), mean_depth());
+    float ratio = min(mul(entropy, reciprocal(exact_log(float(totals.count)))), 1.0f);
+    float share = row_dynatemp_exponent == 0.0f ? 1.0f : 0.0f;
+    if (ratio > 0.0f) share = exact_exp(saturate(mul(row_dynatemp_exponent, exact_log(ratio))));
+    return saturate(add(row_dynatemp_low, saturate(mul(row_dynatemp_span, share))));
+}
+
+DEVICE float deviation() {
+    if (gap_to(kept.last.y) == 0.0f) return 0.0f;
+    // Moving the integer sums to a point near their mean is exact, and leaves nothing to cancel.
+    float per_token = reciprocal(float(totals.count));
+    uint origin = uint(mul(to_float(totals.depth), per_token));
+    uvec2 offset = wide_sub(totals.depth, wide_product(origin, totals.count));
+    uvec2 twice = wide_add(totals.depth, offset);
+    uvec2 squares = wide_sub(totals.squares, wide_add(wide_product(origin, twice.x), uvec2(0u, origin * twice.y)));
+    float mean = mul(float(int(offset.x)), per_token);
+    float variance = sub(mul(to_float(squares), per_token), mul(mean, mean));
+    if (variance <= 0.0f) return 0.0f;
+    return saturate(mul(exact_sqrt(variance), uintBitsToFloat((254u - spread_exponent()) << 23)));
+}
+
+DEVICE Cut first_only() {
+    decided = true;
+    return cut_at_count(BY_RANK, 1u);
+}
+
+// A stage's own part. It changes the survivors, proposes an end, or returns a cut to find one.
+DEVICE Cut apply(uint op) {
+    Cut cut = cut_at_count(NO_CUT, 0u);
+    switch (op) {
+    case OP_FIRST:
+        cut = first_only();
+        break;
+    case OP_TEMPERATURE:
+        scale = row_scale;
+        temperature = row_temperature;
+        break;
+    case OP_DYNATEMP: {
+        float chosen = totals.count > 1u ? dynamic_temperature() : temperature;
+        if (chosen == 0.0f) {
+            cut = first_only();
+        } else {
+            proposed = kept.last;
+            temperature = max(chosen, 1.0e-37f);
+            scale = reciprocal(temperature);
+        }
+        break;
+    }
+    case OP_SIGMA:
+        proposed = down_to(key_within(saturate(mul(-row_sigmas, deviation()))));
+        break;
+    case OP_TOP_K:
+        cut = cut_at_count(BY_SCORE, row_top_k);
+        break;
+    case OP_TOP_P:
+        cut = cut_at_share(BY_RANK, totals.mass, row_top_p);
+        break;
+    case OP_MIN_P:
+        proposed = down_to(key_above(row_log_min_p));
+        break;
+    case OP_TYPICAL:
+        centre = mean_depth();
+        cut = cut_at_share(BY_NEARNESS, totals.mass, row_typical_p);
+        break;
+    case OP_EPSILON:
+        proposed = down_to_weight(mul(row_epsilon, total_weight()));
+        break;
+    case OP_ETA:
+        proposed = down_to_weight(min(mul(row_eta, total_weight()), mul(row_sqrt_eta, exact_exp(-mean_depth()))));
+        break;
+    case OP_XTC:
+        everyone = totals.count;
+        proposed = down_to_weight(mul(row_xtc_threshold, total_weight()));
+        break;
+    case OP_XTC_DROP:
+        if (totals.count > 1u && everyone - (totals.count - 1u) >= row_min_keep) {
+            kept.first = totals.ends.last;
+            best_key = kept.first.y;
+        }
+        proposed = WIDE_MOST;
+        break;
+    case OP_KEEP:
+        if (row_min_keep > 1u || proposed.y > best_key) cut = cut_at_count(BY_RANK, row_min_keep);
+        break;
+    case OP_KEEP_TYPICAL:
+        cut = cut_at_count(BY_NEARNESS, row_min_keep);
+        break;
+    case OP_SETTLE:
+        kept = totals.ends;
+        best_key = kept.first.y;
+        proposed = WIDE_MOST;
+        break;
+    }
+    return cut;
+}
+
+// A collective. It leaves the survivors ready to draw from, and if `measured` their total in `totals`.
+// A race leaves top-p out and gathers no candidates.
+DEVICE void run_filters(bool racing, bool measured) {
+    proposed = WIDE_MOST;
+    decided = false;
+    bool drawing = false;
+    for (uint at = CHAIN_AT; !drawing; at++) {
+        uint bits = record[at], op = bits & OP_BITS;
+        drawing = op == OP_DRAW;
+        if (racing && (drawing || (bits & STEP_NUCLEUS) != 0u)) continue;
+        if (op == OP_TOSS && !(coin(STREAM_XTC) < row_xtc_probability)) at += 3u;
+        Cut cut = apply(op);
+        if (cut.order != NO_CUT || (bits & MEASURES) != 0u) {
+            Span span = kept;
+            if ((bits & STEP_PROPOSED) != 0u) span.last = wide_max(kept.last, proposed);
+            if (cut.order != NO_CUT) span.last = reach_of(cut);
+            narrow(span.last, false);
+            if (cut.order != NO_CUT) proposed = wide_min(proposed, cut_of(cut));
+            else if (measured || !drawing) totals = totals_of(span, bits, proposed.x);
+        }
+        if ((bits & STEP_COMMIT) != 0u) {
+            kept.last = wide_max(kept.last, proposed);
+            proposed = WIDE_MOST;
+        }
+    }
+}
+// The Gumbel draw, and the test of a drafted token. It mirrors gpusample/reference/draw.py.
+
+struct Winner { uint value; uvec2 rank; };  // the value is ordered(z + noise), or 0 if nobody won
+
+DEVICE float draft_probability(uint column) {
+    uint row = group_y() * (positions - 1u) + draft_index();
+    return max(sanitize(draft_probs[draft_probs_at + row * draft_probs_stride + column]), 0.0f);
+}
+
+// With `inverse_total`, the draw is from what the target has in excess of the drafter.
+DEVICE void contend(INOUT(Winner) leader, uvec2 rank, Dice dice, float inverse_total) {
+    float z = z_of(rank.y);
+    if (inverse_total != 0.0f) {
+        float excess = saturate(sub(probability_of(rank.y, inverse_total), draft_probability(~rank.x)));
+        if (excess <= 0.0f) return;
+        z = exact_log(excess);
+    }
+    uint value = ordered(saturate(add(z, gumbel(noise_bits(dice, vocab_start + ~rank.x)))));
+    if (value > leader.value || (value == leader.value && wide_less(leader.rank, rank))) {
+        leader.value = value;
+        leader.rank = rank;
+    }
+}
+
+// A collective: the survivor with the largest z + noise. Tokens that cannot reach `least` may be left out.
+DEVICE Winner draw(uint stream, float least, float inverse_total) {
+    Dice dice = row_dice(stream);
+    Winner leader;
+    leader.value = 0u;
+    leader.rank = WIDE_ZERO;
+    if (is_ranked(kept.last)) {
+        for (uint i = thread_id(); i < ranked_count; i += WORKGROUP_SIZE) {
+            uvec2 rank = ranked(i);
+            if (wide_less(rank, kept.last)) break;
+            if (wide_less(kept.first, rank)) continue;
+            if (z_of(rank.y) + 45.2f < least) break;
+            contend(leader, rank, dice, inverse_total);
+        }
+    } else {
+        // The high word bounds a token's noise, so few need the low word and the logarithms.
+        Sweep sweep = sweep_over(kept);
+        for (uint first = sweep.begin; first < sweep.end; first += WORKGROUP_SIZE) {
+            if (first + thread_id() < sweep.end) {
+                uint pack = pack_of(sweep, first + thread_id()), hopeful = 0u;
+                HighWords high = high_words(dice, vocab_start + pack * PACK);
+                Values keys = read_keys(pack, false);
+                UNROLL for (uint i = 0u; i < PACK; i++) {
+                    float most = z_of(keys.bits[i]) + LN_2 * (32.0f - noise_depth(high.word[i])) + 0.001f;
+                    hopeful |= uint(most >= least && holds(kept, rank_of(keys.bits[i], pack * PACK + i))) << i;
+                }
+                for (; hopeful != 0u; hopeful &= hopeful - 1u) {
+                    uint i = lowest_bit(hopeful);
+                    contend(leader, rank_of(pick(keys, i), pack * PACK + i), dice, inverse_total);
+                }
+            }
+            least = score_of(max(ordered(least), subgroupMax(leader.value)));
+        }
+    }
+    // One collective finds the value and the best key that has it; a tie in both is settled by column.
+    uvec2 top = workgroup_max(uvec2(leader.rank.y, leader.value));
+    bool leads = leader.value == top.y && leader.rank.y == top.x;
+    leader.rank = uvec2(workgroup_max_each(uvec2(leads ? leader.rank.x : 0u, 0u)).x, top.x);
+    leader.value = top.y;
+    return leader;
+}
+
+// The draft's rank, if it passes against the survivors; else zero.
+DEVICE uvec2 passing_rank(uint column, float inverse_total) {
+    uvec2 rank = rank_of(pick(read_keys(column / PACK, false), column % PACK), column);
+    float needed = saturate(mul(coin(STREAM_ACCEPT), draft_probability(column)));
+    return holds(kept, rank) && needed < probability_of(rank.y, inverse_total) ? rank : WIDE_ZERO;
+}
+// The shortcut for rows whose filters give no bound. `prepare` has bounded each chunk's best perturbed
+// score, so the unfiltered winner lies in a few chunks. Top-p then only has to be tested on it: if it
+// lies outside the nucleus, so does everything behind it, and the race is run again among those ahead.
+// That gives the token that filtering first would. Whatever the bounds leave open goes to the exact path.
+
+#define RACE_MARGIN 3.0f
+#define RACE_ROUNDS 12u
+#define INSIDE 0u
+#define OUTSIDE 1u
+#define UNDECIDED 2u
+
+DEVICE uint race_bounds() { return scratch_at() + MAXIMA_AT + chunks; }
+DEVICE float rough_weight(uint key) {
+    return rough_exp2((score_of(key) - score_of(best_key)) * (row_mass_scale * LOG2_E));
+}
+
+// A collective: whether less than top_p of the mass is ranked ahead of this token.
+DEVICE uint test_nucleus(uvec2 tested) {
+    float error = 4e-5f + 6e-8f * float(vocab / WORKGROUP_SIZE);
+    float top_p = float(row_top_p) * 2.3283064e-10f, weight = rough_weight(tested.y);
+    float behind = float(PACK << chunk_shift) * weight;  // the most that a chunk can have behind it
+    float total = 0.0f, most = 0.0f, least = 0.0f;
+    for (uint first_chunk = thread_id(); first_chunk < chunks; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+        uint key_words[CHUNKS_AT_ONCE];
+        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+            uint chunk = first_chunk + turn * WORKGROUP_SIZE;
+            key_words[turn] = chunk < chunks ? scratch[maxima + chunk] : 0u;
+        }
+        uint relative_mass_words[CHUNKS_AT_ONCE];
+        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+            uint chunk = first_chunk + turn * WORKGROUP_SIZE;
+            relative_mass_words[turn] = chunk < chunks ? scratch[race_bounds() + chunks + chunk] : 0u;
+        }
+        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+            uint chunk = first_chunk + turn * WORKGROUP_SIZE;
+            uint key = key_words[turn];
+            uint relative_mass = relative_mass_words[turn];
+            float first = key != 0u ? rough_weight(key) : 0.0f, mass = first * uintBitsToFloat(relative_mass);
+            total += mass;
+            if (key >= tested.y) most += mass;
+            if (key > tested.y) least += max(first, mass - behind);
+        }
+    }
+    uvec2 margins = workgroup_sum_floats(floats(most - (top_p - error) * total, least - (top_p + error) * total));
+    if (uintBitsToFloat(margins.x) < weight) return INSIDE;
+    if (uintBitsToFloat(margins.y) > 0.0f) return OUTSIDE;
+
+    Span before = span_of(WIDE_MOST, just_ahead_of(tested));
+    float ahead = 0.0f;
+    list_chunks(maxima, own_best, tested.y);
+    Sweep sweep = sweep_over(before);
+    for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
+        uint pack = pack_of(sweep, item);
+        Values keys = read_keys(pack, reading_raw);
+        UNROLL for (uint i = 0u; i < PACK; i++) {
+            uvec2 rank = rank_of(keys.bits[i], pack * PACK + i);
+            if (holds(before, rank)) {
+                ahead += rough_weight(rank.y);
+            }
+        }
+    }
+    uvec2 sums = workgroup_sum_floats(floats(ahead, total));
+    float excess = uintBitsToFloat(sums.x) - top_p * uintBitsToFloat(sums.y);
+    return abs(excess) <= error * uintBitsToFloat(sums.y) ? UNDECIDED : excess < 0.0f ? INSIDE : OUTSIDE;
+}
+
+// A collective: the winner's rank, or zero. `own_bound` is own_maximum(race_bounds()).
+DEVICE uvec2 race(uint own_bound, uint top_bound) {
+    float best = score_of(best_key), top = score_of(top_bound), margin = RACE_MARGIN;
+    if (abs(best) > 1e9f) return WIDE_ZERO;
+    for (uint turn = 0u; turn < RACE_ROUNDS; turn++) {
+        // No token of an unlisted chunk can reach `least`, whatever the rounding of its bound.
+        float threshold = top - margin * temperature - abs(top) * 2e-6f;
+        float least = (threshold - best) * scale + (abs(threshold) + abs(best)) * 5e-7f * scale + 0.002f;
+        list_chunks(race_bounds(), own_bound, ordered(threshold));
+        if (listed_bound != NO_BOUND) listed_bound = 0u;
+        Winner winner = draw(STREAM_DRAW, least, 0.0f);
+        listed_bound = NO_BOUND;
+        if (winner.value < ordered(least)) {
+            margin += RACE_MARGIN;
+            continue;
+        }
+        uint verdict = row_has(FLAG_NUCLEUS) ? test_nucleus(winner.rank) : INSIDE;
+        if (verdict != OUTSIDE) return verdict == INSIDE ? winner.rank : WIDE_ZERO;
+        kept.last = just_ahead_of(winner.rank);
+    }
+    return WIDE_ZERO;
+}
+// Writing results. gpusample/result.py has their layout.
+
+DEVICE uint result_row() { return first_row + group_y(); }
+DEVICE uint result_index(uint position) { return result_row() * positions + position; }
+
+DEVICE void publish(uint at, uint value) {
+    results[at] = value;
+    mirror_word(at, value);
+}
+
+DEVICE void publish_row(uint status, uint count) {
+    publish(status_at + result_row(), status);
+    publish(counts_at + result_row(), count);
+}
+
+// status_at is also the number of draws in the call.
+DEVICE void write_logprob(uint position, uint bits, uint rank) {
+    results[logprobs_at + result_index(position)] = bits;
+    results[logprobs_at + status_at + result_index(position)] = rank;
+}
+DEVICE void write_top(uint position, uint i, uint token, uint bits) {
+    uint at = logprobs_at + 2u * status_at + result_index(position) * top_n + i;
+    results[at] = token;
+    results[at + status_at * top_n] = bits;
+}
+
+// By the whole workgroup.
+DEVICE void pad_logprobs(uint position) {
+    if (thread_id() == 0u) write_logprob(position, MINUS_INFINITY_BITS, ALL_BITS);
+    for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) write_top(position, i, NO_TOKEN, MINUS_INFINITY_BITS);
+}
+// One workgroup per row runs the filters and draws. For a plain step it also pushes the token.
+
+struct Outcome { uint token; uint status; uint key; bool passed; };  // the key is 0 unless a token was drawn
+
+// min_tokens yields when nothing else is allowed. Each thread mends the maxima that it alone reads.
+DEVICE void release_stops() {
+    holding = false;
+    open_source(false, false);
+    own_best = 0u;
+    for (uint chunk = thread_id(); chunk < chunks; chunk += WORKGROUP_SIZE) {
+        uint most = 0u;
+        for (uint j = 0u; j < 1u << chunk_shift; j++) {
+            Values keys = read_keys(chunk + j * chunks, false);
+            UNROLL for (uint i = 0u; i < PACK; i++) most = max(most, keys.bits[i]);
+        }
+        scratch[maxima + chunk] = most;
+        own_best = max(own_best, most);
+    }
+}
+
+// The column that the draft proposes here. It is outside the vocabulary if the draft has ended.
+DEVICE uint drafted_column() {
+    return draft_index() + 1u < positions ? given_token(draft_index()) - vocab_start : NO_TOKEN;
+}
+
+// Draws from the survivors. With the drafter's probabilities the draft is tested first.
+DEVICE uvec2 choose(INOUT(bool) passed) {
+    uint stream = STREAM_DRAW;
+    float inverse_total = 0.0f;
+    if (FULL != 0u && has_option(OPTION_DRAFT_PROBS) && drafted_column() < vocab) {
+        inverse_total = reciprocal(total_weight());
+        uvec2 rank = passing_rank(drafted_column(), inverse_total);
+        passed = rank.y != 0u;
+        if (passed) return rank;
+        stream = STREAM_RESIDUAL;
+    }
+    if (decided) return kept.last;
+    while (true) {
+        Winner winner = draw(stream, inverse_total != 0.0f ? -HUGE : LEAST_NOISE, inverse_total);
+        if (winner.value != 0u || inverse_total == 0.0f) return winner.rank;
+        inverse_total = 0.0f;  // the target exceeds the drafter nowhere
+    }
+}
+
+DEVICE void decide(INOUT(Outcome) outcome) {
+    bool measured = has_option(OPTION_MEASURED) || row_has(FLAG_PROCESSED_LOGPROBS);
+    bool racing = has_option(OPTION_RACE) && row_has(FLAG_RACES) && !measured;
+    open_source(false, has_option(OPTION_SORTED));
+    uint nans = 0u, own_bound = 0u;
+    for (uint i = thread_id(); i * PREPARE_WORKGROUP < chunks; i += WORKGROUP_SIZE)
+        nans |= scratch[scratch_at() + nans_at + i];
+    own_best = own_maximum(maxima);
+    if (racing) own_bound = own_maximum(race_bounds());
+    // No key is this large, so the flag rides along with a bound that only rows without NaN use.
+    uvec2 top = workgroup_max_each(uvec2(own_best, nans != 0u ? ALL_BITS : own_bound));
+    if (top.y == ALL_BITS) {
+        outcome.status = STATUS_NAN;
+        top.y = workgroup_max_each(uvec2(own_bound, 0u)).x;
+    }
+    if (FULL != 0u && top.x == 0u && holding) {
+        release_stops();
+        racing = false;
+        top.x = workgroup_max_each(uvec2(own_best, 0u)).x;
+    }
+    if (top.x == 0u) {
+        outcome.status |= STATUS_EMPTY;
+        return;
+    }
+
+    uvec2 rank = WIDE_ZERO;
+    while (true) {
+        keep_everything(top.x);
+        run_filters(racing, measured);
+        if (!racing) break;
+        rank = race(own_bound, top.y);
+        if (rank.y != 0u) break;
+        racing = false;
+    }
+    bool passed = true;
+    if (!racing) rank = choose(passed);
+    outcome.token = vocab_start + ~rank.x;
+    outcome.key = rank.y;
+    if (is_stop(outcome.token)) outcome.status |= STATUS_STOP;
+    else outcome.passed = passed && ~rank.x == drafted_column();
+}
+
+DEVICE void write_summary(Outcome outcome) {
+    uint at = scratch_at();
+    scratch[at + SUMMARY_TOKEN] = outcome.token;
+    scratch[at + SUMMARY_STATUS] = outcome.status;
+    scratch[at + SUMMARY_PASSED] = uint(outcome.passed);
+    scratch[at + SUMMARY_WINNER_KEY] = outcome.key;
+    scratch[at + SUMMARY_HOLDING] = uint(holding);
+    scratch[at + SUMMARY_BEST] = best_key;
+    scratch[at + SUMMARY_SCALE] = floatBitsToUint(scale);
+    scratch[at + SUMMARY_TOTAL] = floatBitsToUint(total_weight());
+    scratch[at + SUMMARY_FIRST_ID] = kept.first.x;
+    scratch[at + SUMMARY_FIRST_KEY] = kept.first.y;
+    scratch[at + SUMMARY_LAST_ID] = kept.last.x;
+    scratch[at + SUMMARY_LAST_KEY] = kept.last.y;
+}
+
+DEVICE void push_token(Outcome outcome) {
+    state[block + row_history_at + row_length] = outcome.token;
+    state[block + FIELD_LENGTH] = row_length + 1u;
+    if ((outcome.status & STATUS_STOP) != 0u) state[block + FIELD_STOPPED] = outcome.token + 1u;
+    if (FULL != 0u) move_window(row_length, row_length + 1u, 0u, 1u);
+}
+
+DEVICE void run() {
+    // The kernels of this step change no state, so the record can be read while they run.
+    refresh_cache();
+    open_workgroup();
+    clear_source();
+    open_row();
+    hold_stops_if_early();
+    keep_everything(0u);
+    totals = no_totals();
+    centre = 0.0f;
+    everyone = 0u;
+    await_previous();
+    release_next();
+
+    Outcome outcome;
+    outcome.token = row_stopped - 1u;
+    outcome.status = row_stopped != 0u ? STATUS_STOP : STATUS_OK;
+    outcome.key = 0u;
+    outcome.passed = false;
+    if (row_has(FLAG_LIVE) && row_stopped == 0u) {
+        if (history_length() < row_capacity) decide(outcome);
+        else outcome.status = STATUS_FULL;
+    }
+    if (thread_id() != 0u) return;
+    if (has_option(OPTION_PUBLISH)) {
+        publish(result_index(0u), outcome.token);
+        publish_row(outcome.status, uint(outcome.token != NO_TOKEN));
+        if (has_option(OPTION_PUSH) && outcome.key != 0u) push_token(outcome);
+    }
+    if (has_option(OPTION_SUMMARY)) write_summary(outcome);
+}
+
+
+void main() {
+    run();
+    if (COUNTS_LOOPS != 0u) {
+        // After 65,535 iterations in all, lavapipe silently ends every loop at its first.
+        uint turns = 0u;
+        for (uint left = gl_NumWorkGroups.z | 2u; left != 0u; left >>= 1) turns++;
+        if (turns < 2u) loops_were_cut = 1u;
+    }
+}

@@ -1,0 +1,739 @@
+#version 450
+// Generated from templates/kernels/mark.jinja by `python -m gpusample.codegen`. Do not edit.
+#extension GL_KHR_shader_subgroup_arithmetic : require
+#extension GL_EXT_control_flow_attributes : require
+
+layout(constant_id = 0) const uint WORKGROUP_SIZE = 256u;
+layout(constant_id = 1) const uint CAPACITY = 256u;
+layout(constant_id = 2) const uint DTYPE = 0u;
+layout(constant_id = 3) const uint FULL = 0u;
+layout(constant_id = 4) const uint RACE = 0u;
+layout(constant_id = 5) const uint RESIDENT_GROUPS = 0u;
+layout(constant_id = 6) const uint COUNTS_LOOPS = 0u;
+layout(local_size_x_id = 0) in;
+
+layout(binding = 0) readonly buffer logits_by_word { uint logits[]; };
+layout(binding = 0) readonly buffer logits_by_quad { uvec4 logits_quads[]; };
+layout(binding = 1) readonly buffer unconditional_by_word { uint unconditional[]; };
+layout(binding = 1) readonly buffer unconditional_by_quad { uvec4 unconditional_quads[]; };
+layout(binding = 2) readonly buffer mask_by_word { uint mask[]; };
+layout(binding = 2) readonly buffer mask_by_quad { uvec4 mask_quads[]; };
+layout(binding = 3) readonly buffer tokens_by_word { uint tokens[]; };
+layout(binding = 3) readonly buffer tokens_by_quad { uvec4 tokens_quads[]; };
+layout(binding = 4) readonly buffer draft_probs_by_word { uint draft_probs[]; };
+layout(binding = 4) readonly buffer draft_probs_by_quad { uvec4 draft_probs_quads[]; };
+layout(binding = 5) readonly buffer blocks_by_word { uint blocks[]; };
+layout(binding = 5) readonly buffer blocks_by_quad { uvec4 blocks_quads[]; };
+layout(binding = 6) buffer state_by_word { uint state[]; };
+layout(binding = 6) buffer state_by_quad { uvec4 state_quads[]; };
+layout(binding = 7) coherent buffer scratch_by_word { uint scratch[]; };
+layout(binding = 7) coherent buffer scratch_by_quad { uvec4 scratch_quads[]; };
+layout(binding = 8) buffer results_by_word { uint results[]; };
+layout(binding = 8) buffer results_by_quad { uvec4 results_quads[]; };
+layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
+layout(binding = 9) buffer expanded_by_quad { uvec4 expanded_quads[]; };
+layout(binding = 10) buffer loop_report { uint loops_were_cut; };
+layout(push_constant) uniform Scalars {
+    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
+};
+
+#define DEVICE
+#define SHARED shared
+#define INOUT(type) inout type
+#define UNROLL [[unroll]]
+#define MOST_SUBGROUPS (WORKGROUP_SIZE / 4u)
+
+// Threads are numbered by subgroup and lane, since Vulkan does not tie those to local ids. The width
+// is derived because gl_SubgroupSize may be only an upper bound.
+uint lane_id() { return gl_SubgroupInvocationID; }
+uint subgroup_id() { return gl_SubgroupID; }
+uint subgroup_count() { return gl_NumSubgroups; }
+uint subgroup_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
+uint thread_id() { return subgroup_id() * subgroup_width() + lane_id(); }
+uint group_x() { return gl_WorkGroupID.x; }
+uint group_y() { return gl_WorkGroupID.y; }
+uint group_z() { return gl_WorkGroupID.z; }
+uint groups_x() { return gl_NumWorkGroups.x; }
+
+void buffer_barrier() {
+    memoryBarrierBuffer();
+    barrier();
+}
+
+// Dispatches are a pipeline barrier apart, and results are in host memory already.
+void refresh_cache() {}
+void await_previous() {}
+void release_next() {}
+void mirror_word(uint at, uint value) {}
+
+uint bit_length(uint value) { return uint(findMSB(value) + 1); }
+uint lowest_bit(uint value) { return uint(findLSB(value)); }
+
+// By hand, since unpackHalf2x16 may flush subnormals and lose NaN.
+uint widen_half(uint bits) {
+    uint magnitude = bits & 0x7fffu;
+    uint wide = (magnitude << 13) + (magnitude >= 0x7c00u ? 0x70000000u : 0x38000000u);
+    if (magnitude < 0x400u) wide = floatBitsToUint(float(magnitude) * uintBitsToFloat(0x33800000u));
+    return wide | (bits & 0x8000u) << 16;
+}
+
+// Rounded once each, never fused.
+float add(float a, float b) { precise float result = a + b; return result; }
+float sub(float a, float b) { precise float result = a - b; return result; }
+float mul(float a, float b) { precise float result = a * b; return result; }
+
+// These differ between devices, so they serve for bounds only.
+float rough_exp2(float power) { return exp2(power); }
+float rough_log2(float value) { return log2(value); }
+
+// A wide is a 64-bit integer in a uvec2, low word first.
+uvec2 wide_add(uvec2 a, uvec2 b) {
+    uint carry;
+    uint low = uaddCarry(a.x, b.x, carry);
+    return uvec2(low, a.y + b.y + carry);
+}
+uvec2 wide_sub(uvec2 a, uvec2 b) { return uvec2(a.x - b.x, a.y - b.y - uint(a.x < b.x)); }
+uvec2 wide_product(uint a, uint b) {
+    uvec2 product;
+    umulExtended(a, b, product.y, product.x);
+    return product;
+}
+bool wide_less(uvec2 a, uvec2 b) { return a.y < b.y || (a.y == b.y && a.x < b.x); }
+
+#define PACK 8u
+// Arithmetic that gives the same bits everywhere. It mirrors gpusample/reference/exact.py.
+
+#define HUGE 1.0e+30f
+#define LARGEST_SCORE 9.9999994e+29f
+#define LARGEST_FLOAT 3.4028235e+38f
+#define LOG2_E 1.442695e+00f
+#define LN_2 6.931472e-01f
+#define SIGN 0x80000000u
+#define ALL_BITS 0xffffffffu
+#define INFINITY_BITS 0x7f800000u
+#define MINUS_INFINITY_BITS 0xff800000u
+#define SMALLEST_BITS 0x00800000u
+#define WIDE_ZERO uvec2(0u, 0u)
+#define WIDE_MOST uvec2(ALL_BITS, ALL_BITS)
+
+DEVICE uvec2 wide_max(uvec2 a, uvec2 b) { return wide_less(a, b) ? b : a; }
+DEVICE uvec2 wide_min(uvec2 a, uvec2 b) { return wide_less(a, b) ? a : b; }
+DEVICE uvec2 wide_not(uvec2 a) { return uvec2(~a.x, ~a.y); }
+DEVICE bool wide_equal(uvec2 a, uvec2 b) { return a.x == b.x && a.y == b.y; }
+DEVICE uint wide_bit_length(uvec2 a) { return a.y != 0u ? 32u + bit_length(a.y) : bit_length(a.x); }
+
+// Shifts are below 64.
+DEVICE uvec2 wide_shifted(uint value, uint left) {
+    return left >= 32u ? uvec2(0u, value << (left & 31u)) : uvec2(value << left, value >> 1 >> (31u - left));
+}
+DEVICE uint wide_bits_from(uvec2 a, uint bit) {
+    return bit >= 32u ? a.y >> (bit & 31u) : a.x >> bit | a.y << 1 << (31u - bit);
+}
+
+DEVICE bool is_nan(uint bits) { return bits << 1 > INFINITY_BITS << 1; }
+DEVICE bool is_finite(float score) { return abs(score) < HUGE; }
+
+// A logit as a score: NaN is -HUGE, nothing lies beyond HUGE, and subnormals are +0.
+DEVICE float sanitize(uint bits) {
+    uint magnitude = min(bits & ~SIGN, floatBitsToUint(HUGE));
+    return is_nan(bits) ? -HUGE : uintBitsToFloat(magnitude < SMALLEST_BITS ? 0u : magnitude | (bits & SIGN));
+}
+
+// A computed value, finite, and +0 wherever a device might have flushed it.
+DEVICE float limited(float value, float limit) {
+    uint bits = floatBitsToUint(value);
+    uint magnitude = min(bits & ~SIGN, floatBitsToUint(limit));
+    return uintBitsToFloat(magnitude <= SMALLEST_BITS ? 0u : magnitude | (bits & SIGN));
+}
+DEVICE float saturate(float value) { return limited(value, LARGEST_SCORE); }
+DEVICE float bounded(float value) { return limited(value, LARGEST_FLOAT); }
+
+// Keys order as their scores do. A banned token's is 0.
+#define LOWEST_KEY 1u
+#define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
+DEVICE uint ordered(float value) {
+    uint bits = floatBitsToUint(value);
+    return bits ^ (uint(int(bits) >> 31) | SIGN);
+}
+DEVICE uint key_of(uint bits) {
+    float score = sanitize(bits);
+    return score == -HUGE ? 0u : ordered(score);
+}
+DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
+
+// A rank is the wide (~column, key): the larger one comes first.
+DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
+
+DEVICE float exact_exp2(float power) {
+    power = min(max(power, -125.0f), 125.0f);
+    float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
+    float x = sub(power, sub(shifted, 12582912.0f));
+    float total = 1.5461448e-04f;
+    total = add(mul(total, x), 1.3390867e-03f);
+    total = add(mul(total, x), 9.618057e-03f);
+    total = add(mul(total, x), 5.550357e-02f);
+    total = add(mul(total, x), 2.402265e-01f);
+    total = add(mul(total, x), 6.931472e-01f);
+    total = add(mul(total, x), 1.0e+00f);
+
+    return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
+}
+DEVICE float exact_exp(float z) { return z < -86.0f ? 0.0f : exact_exp2(mul(z, LOG2_E)); }
+
+// ln(2^exponent * (1 + x))
+DEVICE float log_of_split(float exponent, float x) {
+    float total = 9.0042025e-02f;
+    total = add(mul(total, x), -1.4257795e-01f);
+    total = add(mul(total, x), 1.480646e-01f);
+    total = add(mul(total, x), -1.6575047e-01f);
+    total = add(mul(total, x), 1.9973105e-01f);
+    total = add(mul(total, x), -2.500161e-01f);
+    total = add(mul(total, x), 3.333366e-01f);
+    total = add(mul(total, x), -4.9999994e-01f);
+    total = add(mul(total, x), 1.0e+00f);
+
+    return add(mul(exponent, LN_2), mul(x, total));
+}
+DEVICE int exponent_of(float value) { return int(floatBitsToUint(value) - 0x3f3504f3u) >> 23; }
+DEVICE float fraction_of(float value) {
+    return sub(uintBitsToFloat(floatBitsToUint(value) - (uint(exponent_of(value)) << 23)), 1.0f);
+}
+DEVICE float exact_log(float value) {
+    return value > 0.0f ? log_of_split(float(exponent_of(value)), fraction_of(value)) : -HUGE;
+}
+
+DEVICE float reciprocal(float value) {
+    float guess = uintBitsToFloat(0x7ef311c7u - floatBitsToUint(value));
+    UNROLL for (uint i = 0u; i < 4u; i++) guess = add(guess, mul(guess, sub(1.0f, mul(value, guess))));
+    return guess;
+}
+
+DEVICE float exact_sqrt(float value) {
+    float guess = uintBitsToFloat(0x5f3759dfu - (floatBitsToUint(value) >> 1));
+    UNROLL for (uint i = 0u; i < 3u; i++)
+        guess = add(guess, mul(mul(0.5f, guess), sub(1.0f, mul(mul(value, guess), guess))));
+    return mul(value, guess);
+}
+
+// A value from 0 to 2^14 as an integer mass, whose sums do not depend on their order.
+DEVICE uvec2 to_fixed(float value) {
+    uint bits = floatBitsToUint(value) & ~SIGN;
+    uint mantissa = (bits & 0x7fffffu) | SMALLEST_BITS;
+    int shift = int(bits >> 23) - 110;
+    if (shift >= 0) return wide_shifted(mantissa, uint(shift) & 31u);
+    return uvec2(((mantissa >> min(uint(-shift - 1), 31u)) + 1u) >> 1, 0u);
+}
+DEVICE float to_float(uvec2 wide) {
+    float low = add(mul(float(wide_bits_from(wide, 24u) & 0xffffffu), 16777216.0f), float(wide.x & 0xffffffu));
+    return add(mul(float(wide.y >> 16), 2.8147498e+14f), low);
+}
+DEVICE float from_fixed(uvec2 mass) { return mul(to_float(mass), 9.094947e-13f); }
+// Philox4x32-10, and the uniforms and Gumbel noise made from it. It mirrors gpusample/reference/noise.py.
+
+#define STREAM_DRAW 0u
+#define STREAM_XTC 1u
+#define STREAM_ACCEPT 2u
+#define STREAM_RESIDUAL 3u
+#define LEAST_NOISE -3.9f
+
+DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
+    UNROLL for (uint i = 0u; i < 10u; i++) {
+        uvec2 left = wide_product(counter.x, 3528531795u);
+        uvec2 right = wide_product(counter.z, 3449720151u);
+        counter = uvec4(right.y ^ counter.y ^ key.x, right.x, left.y ^ counter.w ^ key.y, left.x);
+        key = uvec2(key.x + 2654435769u, key.y + 3144134277u);
+    }
+    return counter;
+}
+
+DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : quad.y) : (i == 2u ? quad.z : quad.w); }
+
+DEVICE float to_uniform(uvec2 bits) {
+    return min(mul(add(to_float(bits), 0.5f), 5.421011e-20f), 9.9999994e-01f);
+}
+
+DEVICE float gumbel(uvec2 bits) {
+    float u = to_uniform(bits), rest = to_uniform(wide_not(bits));
+    bool small = u < 2.9e-01f;
+    return -exact_log(-log_of_split(small ? 0.0f : float(exponent_of(rest)), small ? -u : fraction_of(rest)));
+}
+
+// The noise is at most -ln(u), so at most LN_2 * (32 - noise_depth(the high word)).
+DEVICE float noise_depth(uint word) { return rough_log2(float(word) + 1.1641532e-10f); }
+
+struct Dice { uvec2 seed; uint position; uint stream; };
+
+DEVICE uvec4 roll(Dice dice, uint quad, uint word) {
+    return philox(uvec4(quad, word, dice.position, dice.stream), dice.seed);
+}
+
+DEVICE uvec2 noise_bits(Dice dice, uint token) {
+    return uvec2(word_of(roll(dice, token >> 2, 1u), token & 3u), word_of(roll(dice, token >> 2, 0u), token & 3u));
+}
+
+struct HighWords { uint word[PACK + 4u]; };
+
+// The high words of a pack's tokens.
+DEVICE HighWords high_words(Dice dice, uint first_token) {
+    HighWords high;
+    uint skew = first_token & 3u;
+    UNROLL for (uint i = 0u; i < 3u; i++) {
+        uvec4 quad = uvec4(0u, 0u, 0u, 0u);
+        if (i < 2u || skew != 0u) quad = roll(dice, (first_token >> 2) + i, 0u);
+        UNROLL for (uint j = 0u; j < 4u; j++) high.word[4u * i + j] = word_of(quad, j);
+    }
+    if (skew != 0u) {
+        UNROLL for (uint i = 0u; i < PACK; i++)
+            high.word[i] = skew == 1u ? high.word[i + 1u] : skew == 2u ? high.word[i + 2u] : high.word[i + 3u];
+    }
+    return high;
+}
+// Collectives. Every thread of the workgroup calls one, and every thread gets its result. Each holds
+// at least one barrier. Calls alternate between two halves of `partials`, so none needs a second.
+
+SHARED uvec2 partials[2u * MOST_SUBGROUPS];
+SHARED uvec4 crossing_point;
+uint partials_at;
+
+DEVICE void open_workgroup() { partials_at = 0u; }
+
+DEVICE uvec2 from_limbs(uint low, uint middle, uint high) {
+    return wide_add(uvec2(low, high), uvec2(middle << 16, middle >> 16));
+}
+DEVICE uvec2 subgroup_sum(uvec2 wide) {
+    return from_limbs(subgroupAdd(wide.x & 0xffffu), subgroupAdd(wide.x >> 16), subgroupAdd(wide.y));
+}
+DEVICE uvec2 subgroup_max(uvec2 wide) {
+    uint high = subgroupMax(wide.y);
+    return uvec2(subgroupMax(wide.y == high ? wide.x : 0u), high);
+}
+DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b.y)); }
+DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(subgroupMax(pair.x), subgroupMax(pair.y)); }
+
+// Pairs of floats travel as their bits. Their sums depend on the order, so they serve for bounds only.
+DEVICE uvec2 floats(float a, float b) { return uvec2(floatBitsToUint(a), floatBitsToUint(b)); }
+DEVICE uvec2 add_floats(uvec2 a, uvec2 b) {
+    return floats(uintBitsToFloat(a.x) + uintBitsToFloat(b.x), uintBitsToFloat(a.y) + uintBitsToFloat(b.y));
+}
+DEVICE uvec2 subgroup_sum_floats(uvec2 pair) {
+    return floats(subgroupAdd(uintBitsToFloat(pair.x)), subgroupAdd(uintBitsToFloat(pair.y)));
+}
+
+DEVICE uvec2 workgroup_sum(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_sum(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        value = wide_add(value, partials[partials_at + i]);
+    return subgroup_sum(value);
+}
+
+DEVICE uvec2 workgroup_max(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_max(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        value = wide_max(value, partials[partials_at + i]);
+    return subgroup_max(value);
+}
+
+DEVICE uvec2 workgroup_max_each(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_max_each(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        value = max_each(value, partials[partials_at + i]);
+    return subgroup_max_each(value);
+}
+
+DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_sum_floats(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        value = add_floats(value, partials[partials_at + i]);
+    return subgroup_sum_floats(value);
+}
+
+struct Scan { uvec2 ahead; uvec2 total; };
+
+// The sum of the values of lower threads, and of all.
+DEVICE Scan workgroup_scan(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    uvec2 through = from_limbs(
+        subgroupInclusiveAdd(value.x & 0xffffu), subgroupInclusiveAdd(value.x >> 16), subgroupInclusiveAdd(value.y));
+    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = through;
+    barrier();
+    uvec2 earlier = WIDE_ZERO, total = WIDE_ZERO;
+    for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
+        uvec2 partial = partials[partials_at + i];
+        total = wide_add(total, partial);
+        if (i < subgroup_id()) earlier = wide_add(earlier, partial);
+    }
+    Scan scan;
+    scan.ahead = wide_add(subgroup_sum(earlier), wide_sub(through, value));
+    scan.total = subgroup_sum(total);
+    return scan;
+}
+
+struct Crossing { bool found; uvec2 payload; uvec2 ahead; };
+
+// The payload of the thread whose weight takes the running sum to `target` (above 0), and the weight
+// ahead of it. If there is none, `ahead` is the total.
+DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
+    Scan scan = workgroup_scan(weight);
+    Crossing crossing;
+    crossing.found = !wide_less(scan.total, target);
+    crossing.payload = WIDE_ZERO;
+    crossing.ahead = scan.total;
+    if (crossing.found) {
+        if (wide_less(scan.ahead, target) && !wide_less(wide_add(scan.ahead, weight), target))
+            crossing_point = uvec4(payload.x, payload.y, scan.ahead.x, scan.ahead.y);
+        barrier();
+        uvec4 point = crossing_point;
+        crossing.payload = uvec2(point.x, point.y);
+        crossing.ahead = uvec2(point.z, point.w);
+    }
+    return crossing;
+}
+// The row that a workgroup serves: grid y is the sequence, and z the position among its drafts.
+
+#define OPTION_FLOAT16 1u
+#define OPTION_BFLOAT16 2u
+#define OPTION_RACE 4u
+#define OPTION_MASK_WORDS 8u
+#define OPTION_MASK_BYTES 16u
+#define OPTION_WIDE_TOKENS 32u
+#define OPTION_DRAFT_PROBS 64u
+#define OPTION_PUBLISH 128u
+#define OPTION_PUSH 256u
+#define OPTION_MEASURED 512u
+#define OPTION_SORTED 1024u
+#define OPTION_SUMMARY 2048u
+#define OPTION_LOGPROBS 4096u
+#define OPTION_SCORES 8192u
+#define OPTION_CLEAR 16384u
+#define OPTION_SEARCH 32768u
+#define SUMMARY_TOKEN 0u
+#define SUMMARY_STATUS 1u
+#define SUMMARY_PASSED 2u
+#define SUMMARY_HOLDING 3u
+#define SUMMARY_WINNER_KEY 4u
+#define SUMMARY_BEST 5u
+#define SUMMARY_SCALE 6u
+#define SUMMARY_TOTAL 7u
+#define SUMMARY_FIRST_ID 8u
+#define SUMMARY_FIRST_KEY 9u
+#define SUMMARY_LAST_ID 10u
+#define SUMMARY_LAST_KEY 11u
+#define FLAG_LIVE 1u
+#define FLAG_GUIDED 2u
+#define FLAG_ROUNDED 4u
+#define FLAG_COMPOUNDS 8u
+#define FLAG_REPETITION_SEES_PROMPT 16u
+#define FLAG_FREQUENCY_SEES_PROMPT 32u
+#define FLAG_SEARCHES 64u
+#define FLAG_RACES 128u
+#define FLAG_NUCLEUS 256u
+#define FLAG_RAW_LOGPROBS 512u
+#define FLAG_PROCESSED_LOGPROBS 1024u
+#define STATUS_OK 0u
+#define STATUS_EMPTY 1u
+#define STATUS_NAN 2u
+#define STATUS_STOP 4u
+#define STATUS_FULL 8u
+#define MAXIMA_AT 32u
+#define PREPARE_WORKGROUP 128u
+#define MARK_SPAN 16384u
+#define RECORD_WORDS 96u
+#define CHAIN_AT 64u
+#define HASH_MULTIPLIER 2654435761u
+#define FIELD_LENGTH 0u
+#define row_length record[0]
+#define FIELD_STOPPED 1u
+#define row_stopped record[1]
+#define FIELD_REWOUND 2u
+#define row_rewound record[2]
+#define row_prompt_length record[3]
+#define row_capacity record[4]
+#define row_seed_low record[5]
+#define row_seed_high record[6]
+#define row_flags record[7]
+#define row_logprobs record[8]
+#define row_stops_at record[9]
+#define row_stop_count record[10]
+#define row_breakers_at record[11]
+#define row_breaker_count record[12]
+#define row_words_at record[13]
+#define row_word_count record[14]
+#define row_allowed_at record[15]
+#define row_touched_at record[16]
+#define row_tally_at record[17]
+#define row_tally_bits record[18]
+#define row_history_at record[19]
+#define row_mass_scale uintBitsToFloat(record[20])
+#define row_guidance uintBitsToFloat(record[21])
+#define row_repetition uintBitsToFloat(record[22])
+#define row_inverse_repetition uintBitsToFloat(record[23])
+#define row_log2_repetition uintBitsToFloat(record[24])
+#define row_frequency uintBitsToFloat(record[25])
+#define row_presence uintBitsToFloat(record[26])
+#define row_penalty_window record[27]
+#define row_dry_multiplier uintBitsToFloat(record[28])
+#define row_log2_dry_base uintBitsToFloat(record[29])
+#define row_dry_allowed record[30]
+#define row_dry_window record[31]
+#define row_ngram record[32]
+#define row_min_tokens record[33]
+#define row_scale uintBitsToFloat(record[34])
+#define row_temperature uintBitsToFloat(record[35])
+#define row_dynatemp_low uintBitsToFloat(record[36])
+#define row_dynatemp_span uintBitsToFloat(record[37])
+#define row_dynatemp_exponent uintBitsToFloat(record[38])
+#define row_sigmas uintBitsToFloat(record[39])
+#define row_top_k record[40]
+#define row_top_p record[41]
+#define row_log_min_p uintBitsToFloat(record[42])
+#define row_typical_p record[43]
+#define row_epsilon uintBitsToFloat(record[44])
+#define row_eta uintBitsToFloat(record[45])
+#define row_sqrt_eta uintBitsToFloat(record[46])
+#define row_xtc_probability uintBitsToFloat(record[47])
+#define row_xtc_threshold uintBitsToFloat(record[48])
+#define row_min_keep record[49]
+#define NO_TOKEN ALL_BITS
+
+SHARED uint record[RECORD_WORDS];
+uint block;  // where the sequence begins in `state`
+
+DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
+DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
+DEVICE uint draft_index() { return group_z(); }
+DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
+
+// A collective, which must come before any use of the row_ fields.
+DEVICE void open_row() {
+    block = blocks[blocks_at + group_y()];
+    if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
+    barrier();
+}
+
+DEVICE uint history_length() { return row_length + draft_index(); }
+DEVICE uint row_position() { return history_length() - row_prompt_length; }
+
+DEVICE Dice row_dice(uint stream) {
+    Dice dice;
+    dice.seed = uvec2(row_seed_low, row_seed_high);
+    dice.position = row_position();
+    dice.stream = stream;
+    return dice;
+}
+DEVICE float coin(uint stream) { return to_uniform(noise_bits(row_dice(stream), 0u)); }
+
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 given_integer(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i;
+    if (has_option(OPTION_WIDE_TOKENS)) return uvec2(tokens[2u * at], tokens[2u * at + 1u]);
+    return uvec2(tokens[at], uint(int(tokens[at]) >> 31));
+}
+DEVICE uint given_token(uint i) {
+    uvec2 given = given_integer(i);
+    return given.y == 0u && given.x < SIGN ? given.x : NO_TOKEN;
+}
+
+// Whether a sorted list in the block holds a token.
+DEVICE bool is_listed(uint token, uint list_at, uint count) {
+    bool listed = false;
+    for (uint low = 0u, high = count; low < high && !listed;) {
+        uint middle = (low + high) >> 1, member = state[block + list_at + middle];
+        listed = member == token;
+        if (member < token) low = middle + 1u; else high = middle;
+    }
+    return listed;
+}
+DEVICE bool is_stop(uint token) { return is_listed(token, row_stops_at, row_stop_count); }
+// A sequence's tokens, its tally of those in the penalty window, and one step's marks.
+
+DEVICE uint stored_token(uint place) { return state[block + row_history_at + place]; }
+
+// With the drafts before this position counted in.
+DEVICE uint token_at(uint place) { return place < row_length ? stored_token(place) : given_token(place - row_length); }
+
+DEVICE uint window_start(uint length, uint window) { return length - min(length, window); }
+DEVICE uint home_slot(uint column, uint bits) { return column * HASH_MULTIPLIER >> (32u - bits); }
+DEVICE uint next_slot(uint slot, uint bits) { return (slot + 1u) & ((1u << bits) - 1u); }
+DEVICE uint tally_word(uint slot) { return block + row_tally_at + 4u * slot; }
+
+// (column + 1, count in the window, count among accepted tokens, bias), or zeros.
+DEVICE uvec4 tally_of(uint column) {
+    uvec4 entry = uvec4(0u, 0u, 0u, 0u);
+    bool searching = row_touched_at != 0u;
+    for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
+        entry = state_quads[tally_word(slot) >> 2];
+        searching = entry.x != 0u && entry.x != column + 1u;
+    }
+    return entry;
+}
+
+DEVICE void tally(uint token, uint place, uint change) {
+    uint column = token - vocab_start;
+    if (column >= vocab) return;
+    uint slot = home_slot(column, row_tally_bits);
+    while (true) {
+        uint owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
+        if (owner == 0u || owner == column + 1u) break;
+        slot = next_slot(slot, row_tally_bits);
+    }
+    atomicAdd(state[tally_word(slot) + 1u], change);
+    if (place >= row_prompt_length) atomicAdd(state[tally_word(slot) + 2u], change);
+    atomicOr(state[block + row_touched_at + (column >> 5)], 1u << (column & 31u));
+}
+
+// Takes the tally from one history length to another, as worker `worker` of `workers`.
+DEVICE void move_window(uint from, uint to, uint worker, uint workers) {
+    if (row_penalty_window == 0u) return;
+    uint shorter = min(from, to), longer = max(from, to);
+    uint early = window_start(shorter, row_penalty_window), late = window_start(longer, row_penalty_window);
+    uint entering_at = max(shorter, late), entering = longer - entering_at, leaving = min(late, shorter) - early;
+    for (uint i = worker; i < entering + leaving; i += workers) {
+        uint place = i < entering ? entering_at + i : early + (i - entering);
+        tally(stored_token(place), place, (i < entering) == (from < to) ? 1u : ALL_BITS);
+    }
+}
+
+// Marks are what the mark kernel found for this step: a bitmap, then a hash table of
+// (column + 1) << MARK_BITS | value. The value is the length of a repeat, or a ban.
+#define MARK_BITS 10u
+#define MARK_BAN ((1u << MARK_BITS) - 1u)
+
+DEVICE bool row_is_marked() { return row_has(FLAG_SEARCHES) || (row_penalty_window != 0u && draft_index() != 0u); }
+DEVICE uint searched_places() { return row_ngram != 0u ? history_length() : min(history_length(), row_dry_window); }
+DEVICE uint marks_bitmap() { return scratch_at() + marks_at; }
+DEVICE uint marks_table() { return marks_bitmap() + ((vocab + 127u) >> 7 << 2); }
+
+// The table follows the history's real length, since every step clears it.
+DEVICE uint marks_bits() {
+    return bit_length(min(vocab, searched_places() + row_word_count + 2u * draft_index()) | 1u) + 1u;
+}
+
+DEVICE uint mark_of(uint column) {
+    uint bits = marks_bits(), slot = home_slot(column, bits);
+    while (true) {
+        uint entry = scratch[marks_table() + slot];
+        if (entry == 0u || entry >> MARK_BITS == column + 1u) return entry & MARK_BAN;
+        slot = next_slot(slot, bits);
+    }
+}
+// Finds what the end of the history means for this step: DRY's repeats, banned n-grams and words, and
+// the tokens whose counts the drafts change. A workgroup searches MARK_SPAN places, at most MAX_MATCH
+// deep, so a history that loops costs bounded time.
+
+#define MAX_MATCH 256u
+#define PLACES_AT_ONCE 8u
+
+SHARED uint suffix[MAX_MATCH];
+
+DEVICE void mark_token(uint token, uint value) {
+    uint column = token - vocab_start;
+    if (column >= vocab) return;
+    uint bits = marks_bits(), slot = home_slot(column, bits), entry = (column + 1u) << MARK_BITS | value;
+    while (true) {
+        uint owner = atomicCompSwap(scratch[marks_table() + slot], 0u, entry) >> MARK_BITS;
+        if (owner == column + 1u) atomicMax(scratch[marks_table() + slot], entry);
+        if (owner == 0u || owner == column + 1u) break;
+        slot = next_slot(slot, bits);
+    }
+    atomicOr(scratch[marks_bitmap() + (column >> 5)], 1u << (column & 31u));
+}
+
+DEVICE bool is_breaker(uint token) { return is_listed(token, row_breakers_at, row_breaker_count); }
+
+// A collective: fills `suffix`, last token first, and returns how much of it DRY may match.
+DEVICE uint read_suffix() {
+    uint back = thread_id(), unbroken = min(MAX_MATCH, min(history_length(), row_dry_window));
+    if (back < MAX_MATCH) {
+        uint token = back < history_length() ? token_at(history_length() - 1u - back) : NO_TOKEN;
+        suffix[back] = token;
+        if (back < unbroken && is_breaker(token)) unbroken = back;
+    }
+    return ~workgroup_max_each(uvec2(~unbroken, 0u)).x;
+}
+
+DEVICE void examine(uint place, uint unbroken) {
+    uint context = row_ngram - 1u, longest = min(row_ngram != 0u ? max(unbroken, context) : unbroken, place);
+    uint length = 0u;
+    while (length < longest && token_at(place - 1u - length) == suffix[length]) length++;
+    uint start = window_start(history_length(), row_dry_window);
+    uint repeat = min(min(length, unbroken), max(place, start) - start), value = 0u;
+    if (row_ngram != 0u && length >= context) value = MARK_BAN;
+    else if (repeat >= row_dry_allowed && !is_breaker(token_at(place))) value = repeat;
+    if (value != 0u) mark_token(token_at(place), value);
+}
+
+DEVICE void search_history(uint unbroken) {
+    if (row_ngram == 0u && unbroken < row_dry_allowed) return;
+    uint begin = history_length() - searched_places() + group_x() * MARK_SPAN;
+    uint end = min(begin + MARK_SPAN, history_length());
+    for (uint first = begin + thread_id(); first < end; first += PLACES_AT_ONCE * WORKGROUP_SIZE) {
+        // Few places follow the history's last token. Finding them takes one round of loads.
+        uint promising = 0u;
+        UNROLL for (uint i = 0u; i < PLACES_AT_ONCE; i++) {
+            uint place = first + i * WORKGROUP_SIZE;
+            bool follows = stored_token(min(place - 1u, row_capacity - 1u)) == suffix[0];
+            promising |= uint(place < end && (follows || place > row_length || row_ngram == 1u)) << i;
+        }
+        for (; promising != 0u; promising &= promising - 1u)
+            examine(first + lowest_bit(promising) * WORKGROUP_SIZE, unbroken);
+    }
+}
+
+DEVICE void ban_words(uint worker, uint workers) {
+    uint words = block + row_words_at;
+    for (uint word = worker; word < row_word_count; word += workers) {
+        uint last = state[words + word + 1u] - 1u, context = last - state[words + word], length = 0u;
+        while (length < context && state[words + last - 1u - length] == suffix[length]) length++;
+        if (length == context) mark_token(state[words + last], MARK_BAN);
+    }
+}
+
+DEVICE void run() {
+    await_previous();
+    release_next();
+    open_workgroup();
+    open_row();
+    if (!row_is_marked()) return;
+    uint worker = group_x() * WORKGROUP_SIZE + thread_id(), workers = groups_x() * WORKGROUP_SIZE;
+    if (has_option(OPTION_CLEAR)) {
+        uint end = (marks_table() + (1u << marks_bits())) >> 2;
+        for (uint i = (marks_bitmap() >> 2) + worker; i < end; i += workers) scratch_quads[i] = uvec4(0u, 0u, 0u, 0u);
+    }
+    if (!has_option(OPTION_SEARCH)) return;
+    uint unbroken = read_suffix();
+    buffer_barrier();  // a lone workgroup clears and searches in one launch
+    search_history(unbroken);
+    ban_words(worker, workers);
+    if (row_penalty_window != 0u && worker < 2u * draft_index()) {
+        uint place = row_length + (worker >> 1), back = (worker & 1u) * row_penalty_window;
+        if (place >= back) mark_token(token_at(place - back), 0u);
+    }
+}
+
+
+void main() {
+    run();
+    if (COUNTS_LOOPS != 0u) {
+        // After 65,535 iterations in all, lavapipe silently ends every loop at its first.
+        uint turns = 0u;
+        for (uint left = gl_NumWorkGroups.z | 2u; left != 0u; left >>= 1) turns++;
+        if (turns < 2u) loops_were_cut = 1u;
+    }
+}

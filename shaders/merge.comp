@@ -1,0 +1,717 @@
+#version 450
+// Generated from templates/kernels/merge.jinja by `python -m gpusample.codegen`. Do not edit.
+#extension GL_KHR_shader_subgroup_arithmetic : require
+#extension GL_EXT_control_flow_attributes : require
+
+layout(constant_id = 0) const uint WORKGROUP_SIZE = 256u;
+layout(constant_id = 1) const uint CAPACITY = 256u;
+layout(constant_id = 2) const uint DTYPE = 0u;
+layout(constant_id = 3) const uint FULL = 0u;
+layout(constant_id = 4) const uint RACE = 0u;
+layout(constant_id = 5) const uint RESIDENT_GROUPS = 0u;
+layout(constant_id = 6) const uint COUNTS_LOOPS = 0u;
+layout(local_size_x_id = 0) in;
+
+layout(binding = 0) readonly buffer logits_by_word { uint logits[]; };
+layout(binding = 0) readonly buffer logits_by_quad { uvec4 logits_quads[]; };
+layout(binding = 1) readonly buffer unconditional_by_word { uint unconditional[]; };
+layout(binding = 1) readonly buffer unconditional_by_quad { uvec4 unconditional_quads[]; };
+layout(binding = 2) readonly buffer mask_by_word { uint mask[]; };
+layout(binding = 2) readonly buffer mask_by_quad { uvec4 mask_quads[]; };
+layout(binding = 3) readonly buffer tokens_by_word { uint tokens[]; };
+layout(binding = 3) readonly buffer tokens_by_quad { uvec4 tokens_quads[]; };
+layout(binding = 4) readonly buffer draft_probs_by_word { uint draft_probs[]; };
+layout(binding = 4) readonly buffer draft_probs_by_quad { uvec4 draft_probs_quads[]; };
+layout(binding = 5) readonly buffer blocks_by_word { uint blocks[]; };
+layout(binding = 5) readonly buffer blocks_by_quad { uvec4 blocks_quads[]; };
+layout(binding = 6) buffer state_by_word { uint state[]; };
+layout(binding = 6) buffer state_by_quad { uvec4 state_quads[]; };
+layout(binding = 7) buffer scratch_by_word { uint scratch[]; };
+layout(binding = 7) buffer scratch_by_quad { uvec4 scratch_quads[]; };
+layout(binding = 8) buffer results_by_word { uint results[]; };
+layout(binding = 8) buffer results_by_quad { uvec4 results_quads[]; };
+layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
+layout(binding = 9) buffer expanded_by_quad { uvec4 expanded_quads[]; };
+layout(binding = 10) buffer loop_report { uint loops_were_cut; };
+layout(push_constant) uniform Scalars {
+    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
+};
+
+#define DEVICE
+#define SHARED shared
+#define INOUT(type) inout type
+#define UNROLL [[unroll]]
+#define MOST_SUBGROUPS (WORKGROUP_SIZE / 4u)
+
+// Threads are numbered by subgroup and lane, since Vulkan does not tie those to local ids. The width
+// is derived because gl_SubgroupSize may be only an upper bound.
+uint lane_id() { return gl_SubgroupInvocationID; }
+uint subgroup_id() { return gl_SubgroupID; }
+uint subgroup_count() { return gl_NumSubgroups; }
+uint subgroup_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
+uint thread_id() { return subgroup_id() * subgroup_width() + lane_id(); }
+uint group_x() { return gl_WorkGroupID.x; }
+uint group_y() { return gl_WorkGroupID.y; }
+uint group_z() { return gl_WorkGroupID.z; }
+uint groups_x() { return gl_NumWorkGroups.x; }
+
+void buffer_barrier() {
+    memoryBarrierBuffer();
+    barrier();
+}
+
+// Dispatches are a pipeline barrier apart, and results are in host memory already.
+void refresh_cache() {}
+void await_previous() {}
+void release_next() {}
+void mirror_word(uint at, uint value) {}
+
+uint bit_length(uint value) { return uint(findMSB(value) + 1); }
+uint lowest_bit(uint value) { return uint(findLSB(value)); }
+
+// By hand, since unpackHalf2x16 may flush subnormals and lose NaN.
+uint widen_half(uint bits) {
+    uint magnitude = bits & 0x7fffu;
+    uint wide = (magnitude << 13) + (magnitude >= 0x7c00u ? 0x70000000u : 0x38000000u);
+    if (magnitude < 0x400u) wide = floatBitsToUint(float(magnitude) * uintBitsToFloat(0x33800000u));
+    return wide | (bits & 0x8000u) << 16;
+}
+
+// Rounded once each, never fused.
+float add(float a, float b) { precise float result = a + b; return result; }
+float sub(float a, float b) { precise float result = a - b; return result; }
+float mul(float a, float b) { precise float result = a * b; return result; }
+
+// These differ between devices, so they serve for bounds only.
+float rough_exp2(float power) { return exp2(power); }
+float rough_log2(float value) { return log2(value); }
+
+// A wide is a 64-bit integer in a uvec2, low word first.
+uvec2 wide_add(uvec2 a, uvec2 b) {
+    uint carry;
+    uint low = uaddCarry(a.x, b.x, carry);
+    return uvec2(low, a.y + b.y + carry);
+}
+uvec2 wide_sub(uvec2 a, uvec2 b) { return uvec2(a.x - b.x, a.y - b.y - uint(a.x < b.x)); }
+uvec2 wide_product(uint a, uint b) {
+    uvec2 product;
+    umulExtended(a, b, product.y, product.x);
+    return product;
+}
+bool wide_less(uvec2 a, uvec2 b) { return a.y < b.y || (a.y == b.y && a.x < b.x); }
+
+#define PACK 8u
+// Arithmetic that gives the same bits everywhere. It mirrors gpusample/reference/exact.py.
+
+#define HUGE 1.0e+30f
+#define LARGEST_SCORE 9.9999994e+29f
+#define LARGEST_FLOAT 3.4028235e+38f
+#define LOG2_E 1.442695e+00f
+#define LN_2 6.931472e-01f
+#define SIGN 0x80000000u
+#define ALL_BITS 0xffffffffu
+#define INFINITY_BITS 0x7f800000u
+#define MINUS_INFINITY_BITS 0xff800000u
+#define SMALLEST_BITS 0x00800000u
+#define WIDE_ZERO uvec2(0u, 0u)
+#define WIDE_MOST uvec2(ALL_BITS, ALL_BITS)
+
+DEVICE uvec2 wide_max(uvec2 a, uvec2 b) { return wide_less(a, b) ? b : a; }
+DEVICE uvec2 wide_min(uvec2 a, uvec2 b) { return wide_less(a, b) ? a : b; }
+DEVICE uvec2 wide_not(uvec2 a) { return uvec2(~a.x, ~a.y); }
+DEVICE bool wide_equal(uvec2 a, uvec2 b) { return a.x == b.x && a.y == b.y; }
+DEVICE uint wide_bit_length(uvec2 a) { return a.y != 0u ? 32u + bit_length(a.y) : bit_length(a.x); }
+
+// Shifts are below 64.
+DEVICE uvec2 wide_shifted(uint value, uint left) {
+    return left >= 32u ? uvec2(0u, value << (left & 31u)) : uvec2(value << left, value >> 1 >> (31u - left));
+}
+DEVICE uint wide_bits_from(uvec2 a, uint bit) {
+    return bit >= 32u ? a.y >> (bit & 31u) : a.x >> bit | a.y << 1 << (31u - bit);
+}
+
+DEVICE bool is_nan(uint bits) { return bits << 1 > INFINITY_BITS << 1; }
+DEVICE bool is_finite(float score) { return abs(score) < HUGE; }
+
+// A logit as a score: NaN is -HUGE, nothing lies beyond HUGE, and subnormals are +0.
+DEVICE float sanitize(uint bits) {
+    uint magnitude = min(bits & ~SIGN, floatBitsToUint(HUGE));
+    return is_nan(bits) ? -HUGE : uintBitsToFloat(magnitude < SMALLEST_BITS ? 0u : magnitude | (bits & SIGN));
+}
+
+// A computed value, finite, and +0 wherever a device might have flushed it.
+DEVICE float limited(float value, float limit) {
+    uint bits = floatBitsToUint(value);
+    uint magnitude = min(bits & ~SIGN, floatBitsToUint(limit));
+    return uintBitsToFloat(magnitude <= SMALLEST_BITS ? 0u : magnitude | (bits & SIGN));
+}
+DEVICE float saturate(float value) { return limited(value, LARGEST_SCORE); }
+DEVICE float bounded(float value) { return limited(value, LARGEST_FLOAT); }
+
+// Keys order as their scores do. A banned token's is 0.
+#define LOWEST_KEY 1u
+#define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
+DEVICE uint ordered(float value) {
+    uint bits = floatBitsToUint(value);
+    return bits ^ (uint(int(bits) >> 31) | SIGN);
+}
+DEVICE uint key_of(uint bits) {
+    float score = sanitize(bits);
+    return score == -HUGE ? 0u : ordered(score);
+}
+DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
+
+// A rank is the wide (~column, key): the larger one comes first.
+DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
+
+DEVICE float exact_exp2(float power) {
+    power = min(max(power, -125.0f), 125.0f);
+    float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
+    float x = sub(power, sub(shifted, 12582912.0f));
+    float total = 1.5461448e-04f;
+    total = add(mul(total, x), 1.3390867e-03f);
+    total = add(mul(total, x), 9.618057e-03f);
+    total = add(mul(total, x), 5.550357e-02f);
+    total = add(mul(total, x), 2.402265e-01f);
+    total = add(mul(total, x), 6.931472e-01f);
+    total = add(mul(total, x), 1.0e+00f);
+
+    return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
+}
+DEVICE float exact_exp(float z) { return z < -86.0f ? 0.0f : exact_exp2(mul(z, LOG2_E)); }
+
+// ln(2^exponent * (1 + x))
+DEVICE float log_of_split(float exponent, float x) {
+    float total = 9.0042025e-02f;
+    total = add(mul(total, x), -1.4257795e-01f);
+    total = add(mul(total, x), 1.480646e-01f);
+    total = add(mul(total, x), -1.6575047e-01f);
+    total = add(mul(total, x), 1.9973105e-01f);
+    total = add(mul(total, x), -2.500161e-01f);
+    total = add(mul(total, x), 3.333366e-01f);
+    total = add(mul(total, x), -4.9999994e-01f);
+    total = add(mul(total, x), 1.0e+00f);
+
+    return add(mul(exponent, LN_2), mul(x, total));
+}
+DEVICE int exponent_of(float value) { return int(floatBitsToUint(value) - 0x3f3504f3u) >> 23; }
+DEVICE float fraction_of(float value) {
+    return sub(uintBitsToFloat(floatBitsToUint(value) - (uint(exponent_of(value)) << 23)), 1.0f);
+}
+DEVICE float exact_log(float value) {
+    return value > 0.0f ? log_of_split(float(exponent_of(value)), fraction_of(value)) : -HUGE;
+}
+
+DEVICE float reciprocal(float value) {
+    float guess = uintBitsToFloat(0x7ef311c7u - floatBitsToUint(value));
+    UNROLL for (uint i = 0u; i < 4u; i++) guess = add(guess, mul(guess, sub(1.0f, mul(value, guess))));
+    return guess;
+}
+
+DEVICE float exact_sqrt(float value) {
+    float guess = uintBitsToFloat(0x5f3759dfu - (floatBitsToUint(value) >> 1));
+    UNROLL for (uint i = 0u; i < 3u; i++)
+        guess = add(guess, mul(mul(0.5f, guess), sub(1.0f, mul(mul(value, guess), guess))));
+    return mul(value, guess);
+}
+
+// A value from 0 to 2^14 as an integer mass, whose sums do not depend on their order.
+DEVICE uvec2 to_fixed(float value) {
+    uint bits = floatBitsToUint(value) & ~SIGN;
+    uint mantissa = (bits & 0x7fffffu) | SMALLEST_BITS;
+    int shift = int(bits >> 23) - 110;
+    if (shift >= 0) return wide_shifted(mantissa, uint(shift) & 31u);
+    return uvec2(((mantissa >> min(uint(-shift - 1), 31u)) + 1u) >> 1, 0u);
+}
+DEVICE float to_float(uvec2 wide) {
+    float low = add(mul(float(wide_bits_from(wide, 24u) & 0xffffffu), 16777216.0f), float(wide.x & 0xffffffu));
+    return add(mul(float(wide.y >> 16), 2.8147498e+14f), low);
+}
+DEVICE float from_fixed(uvec2 mass) { return mul(to_float(mass), 9.094947e-13f); }
+// Philox4x32-10, and the uniforms and Gumbel noise made from it. It mirrors gpusample/reference/noise.py.
+
+#define STREAM_DRAW 0u
+#define STREAM_XTC 1u
+#define STREAM_ACCEPT 2u
+#define STREAM_RESIDUAL 3u
+#define LEAST_NOISE -3.9f
+
+DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
+    UNROLL for (uint i = 0u; i < 10u; i++) {
+        uvec2 left = wide_product(counter.x, 3528531795u);
+        uvec2 right = wide_product(counter.z, 3449720151u);
+        counter = uvec4(right.y ^ counter.y ^ key.x, right.x, left.y ^ counter.w ^ key.y, left.x);
+        key = uvec2(key.x + 2654435769u, key.y + 3144134277u);
+    }
+    return counter;
+}
+
+DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : quad.y) : (i == 2u ? quad.z : quad.w); }
+
+DEVICE float to_uniform(uvec2 bits) {
+    return min(mul(add(to_float(bits), 0.5f), 5.421011e-20f), 9.9999994e-01f);
+}
+
+DEVICE float gumbel(uvec2 bits) {
+    float u = to_uniform(bits), rest = to_uniform(wide_not(bits));
+    bool small = u < 2.9e-01f;
+    return -exact_log(-log_of_split(small ? 0.0f : float(exponent_of(rest)), small ? -u : fraction_of(rest)));
+}
+
+// The noise is at most -ln(u), so at most LN_2 * (32 - noise_depth(the high word)).
+DEVICE float noise_depth(uint word) { return rough_log2(float(word) + 1.1641532e-10f); }
+
+struct Dice { uvec2 seed; uint position; uint stream; };
+
+DEVICE uvec4 roll(Dice dice, uint quad, uint word) {
+    return philox(uvec4(quad, word, dice.position, dice.stream), dice.seed);
+}
+
+DEVICE uvec2 noise_bits(Dice dice, uint token) {
+    return uvec2(word_of(roll(dice, token >> 2, 1u), token & 3u), word_of(roll(dice, token >> 2, 0u), token & 3u));
+}
+
+struct HighWords { uint word[PACK + 4u]; };
+
+// The high words of a pack's tokens.
+DEVICE HighWords high_words(Dice dice, uint first_token) {
+    HighWords high;
+    uint skew = first_token & 3u;
+    UNROLL for (uint i = 0u; i < 3u; i++) {
+        uvec4 quad = uvec4(0u, 0u, 0u, 0u);
+        if (i < 2u || skew != 0u) quad = roll(dice, (first_token >> 2) + i, 0u);
+        UNROLL for (uint j = 0u; j < 4u; j++) high.word[4u * i + j] = word_of(quad, j);
+    }
+    if (skew != 0u) {
+        UNROLL for (uint i = 0u; i < PACK; i++)
+            high.word[i] = skew == 1u ? high.word[i + 1u] : skew == 2u ? high.word[i + 2u] : high.word[i + 3u];
+    }
+    return high;
+}
+// Collectives. Every thread of the workgroup calls one, and every thread gets its result. Each holds
+// at least one barrier. Calls alternate between two halves of `partials`, so none needs a second.
+
+SHARED uvec2 partials[2u * MOST_SUBGROUPS];
+SHARED uvec4 crossing_point;
+uint partials_at;
+
+DEVICE void open_workgroup() { partials_at = 0u; }
+
+DEVICE uvec2 from_limbs(uint low, uint middle, uint high) {
+    return wide_add(uvec2(low, high), uvec2(middle << 16, middle >> 16));
+}
+DEVICE uvec2 subgroup_sum(uvec2 wide) {
+    return from_limbs(subgroupAdd(wide.x & 0xffffu), subgroupAdd(wide.x >> 16), subgroupAdd(wide.y));
+}
+DEVICE uvec2 subgroup_max(uvec2 wide) {
+    uint high = subgroupMax(wide.y);
+    return uvec2(subgroupMax(wide.y == high ? wide.x : 0u), high);
+}
+DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b.y)); }
+DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(subgroupMax(pair.x), subgroupMax(pair.y)); }
+
+// Pairs of floats travel as their bits. Their sums depend on the order, so they serve for bounds only.
+DEVICE uvec2 floats(float a, float b) { return uvec2(floatBitsToUint(a), floatBitsToUint(b)); }
+DEVICE uvec2 add_floats(uvec2 a, uvec2 b) {
+    return floats(uintBitsToFloat(a.x) + uintBitsToFloat(b.x), uintBitsToFloat(a.y) + uintBitsToFloat(b.y));
+}
+DEVICE uvec2 subgroup_sum_floats(uvec2 pair) {
+    return floats(subgroupAdd(uintBitsToFloat(pair.x)), subgroupAdd(uintBitsToFloat(pair.y)));
+}
+
+DEVICE uvec2 workgroup_sum(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_sum(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        value = wide_add(value, partials[partials_at + i]);
+    return subgroup_sum(value);
+}
+
+DEVICE uvec2 workgroup_max(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_max(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        value = wide_max(value, partials[partials_at + i]);
+    return subgroup_max(value);
+}
+
+DEVICE uvec2 workgroup_max_each(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_max_each(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        value = max_each(value, partials[partials_at + i]);
+    return subgroup_max_each(value);
+}
+
+DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_sum_floats(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        value = add_floats(value, partials[partials_at + i]);
+    return subgroup_sum_floats(value);
+}
+
+struct Scan { uvec2 ahead; uvec2 total; };
+
+// The sum of the values of lower threads, and of all.
+DEVICE Scan workgroup_scan(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    uvec2 through = from_limbs(
+        subgroupInclusiveAdd(value.x & 0xffffu), subgroupInclusiveAdd(value.x >> 16), subgroupInclusiveAdd(value.y));
+    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = through;
+    barrier();
+    uvec2 earlier = WIDE_ZERO, total = WIDE_ZERO;
+    for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
+        uvec2 partial = partials[partials_at + i];
+        total = wide_add(total, partial);
+        if (i < subgroup_id()) earlier = wide_add(earlier, partial);
+    }
+    Scan scan;
+    scan.ahead = wide_add(subgroup_sum(earlier), wide_sub(through, value));
+    scan.total = subgroup_sum(total);
+    return scan;
+}
+
+struct Crossing { bool found; uvec2 payload; uvec2 ahead; };
+
+// The payload of the thread whose weight takes the running sum to `target` (above 0), and the weight
+// ahead of it. If there is none, `ahead` is the total.
+DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
+    Scan scan = workgroup_scan(weight);
+    Crossing crossing;
+    crossing.found = !wide_less(scan.total, target);
+    crossing.payload = WIDE_ZERO;
+    crossing.ahead = scan.total;
+    if (crossing.found) {
+        if (wide_less(scan.ahead, target) && !wide_less(wide_add(scan.ahead, weight), target))
+            crossing_point = uvec4(payload.x, payload.y, scan.ahead.x, scan.ahead.y);
+        barrier();
+        uvec4 point = crossing_point;
+        crossing.payload = uvec2(point.x, point.y);
+        crossing.ahead = uvec2(point.z, point.w);
+    }
+    return crossing;
+}
+// The row that a workgroup serves: grid y is the sequence, and z the position among its drafts.
+
+#define OPTION_FLOAT16 1u
+#define OPTION_BFLOAT16 2u
+#define OPTION_RACE 4u
+#define OPTION_MASK_WORDS 8u
+#define OPTION_MASK_BYTES 16u
+#define OPTION_WIDE_TOKENS 32u
+#define OPTION_DRAFT_PROBS 64u
+#define OPTION_PUBLISH 128u
+#define OPTION_PUSH 256u
+#define OPTION_MEASURED 512u
+#define OPTION_SORTED 1024u
+#define OPTION_SUMMARY 2048u
+#define OPTION_LOGPROBS 4096u
+#define OPTION_SCORES 8192u
+#define OPTION_CLEAR 16384u
+#define OPTION_SEARCH 32768u
+#define SUMMARY_TOKEN 0u
+#define SUMMARY_STATUS 1u
+#define SUMMARY_PASSED 2u
+#define SUMMARY_HOLDING 3u
+#define SUMMARY_WINNER_KEY 4u
+#define SUMMARY_BEST 5u
+#define SUMMARY_SCALE 6u
+#define SUMMARY_TOTAL 7u
+#define SUMMARY_FIRST_ID 8u
+#define SUMMARY_FIRST_KEY 9u
+#define SUMMARY_LAST_ID 10u
+#define SUMMARY_LAST_KEY 11u
+#define FLAG_LIVE 1u
+#define FLAG_GUIDED 2u
+#define FLAG_ROUNDED 4u
+#define FLAG_COMPOUNDS 8u
+#define FLAG_REPETITION_SEES_PROMPT 16u
+#define FLAG_FREQUENCY_SEES_PROMPT 32u
+#define FLAG_SEARCHES 64u
+#define FLAG_RACES 128u
+#define FLAG_NUCLEUS 256u
+#define FLAG_RAW_LOGPROBS 512u
+#define FLAG_PROCESSED_LOGPROBS 1024u
+#define STATUS_OK 0u
+#define STATUS_EMPTY 1u
+#define STATUS_NAN 2u
+#define STATUS_STOP 4u
+#define STATUS_FULL 8u
+#define MAXIMA_AT 32u
+#define PREPARE_WORKGROUP 128u
+#define MARK_SPAN 16384u
+#define RECORD_WORDS 96u
+#define CHAIN_AT 64u
+#define HASH_MULTIPLIER 2654435761u
+#define FIELD_LENGTH 0u
+#define row_length record[0]
+#define FIELD_STOPPED 1u
+#define row_stopped record[1]
+#define FIELD_REWOUND 2u
+#define row_rewound record[2]
+#define row_prompt_length record[3]
+#define row_capacity record[4]
+#define row_seed_low record[5]
+#define row_seed_high record[6]
+#define row_flags record[7]
+#define row_logprobs record[8]
+#define row_stops_at record[9]
+#define row_stop_count record[10]
+#define row_breakers_at record[11]
+#define row_breaker_count record[12]
+#define row_words_at record[13]
+#define row_word_count record[14]
+#define row_allowed_at record[15]
+#define row_touched_at record[16]
+#define row_tally_at record[17]
+#define row_tally_bits record[18]
+#define row_history_at record[19]
+#define row_mass_scale uintBitsToFloat(record[20])
+#define row_guidance uintBitsToFloat(record[21])
+#define row_repetition uintBitsToFloat(record[22])
+#define row_inverse_repetition uintBitsToFloat(record[23])
+#define row_log2_repetition uintBitsToFloat(record[24])
+#define row_frequency uintBitsToFloat(record[25])
+#define row_presence uintBitsToFloat(record[26])
+#define row_penalty_window record[27]
+#define row_dry_multiplier uintBitsToFloat(record[28])
+#define row_log2_dry_base uintBitsToFloat(record[29])
+#define row_dry_allowed record[30]
+#define row_dry_window record[31]
+#define row_ngram record[32]
+#define row_min_tokens record[33]
+#define row_scale uintBitsToFloat(record[34])
+#define row_temperature uintBitsToFloat(record[35])
+#define row_dynatemp_low uintBitsToFloat(record[36])
+#define row_dynatemp_span uintBitsToFloat(record[37])
+#define row_dynatemp_exponent uintBitsToFloat(record[38])
+#define row_sigmas uintBitsToFloat(record[39])
+#define row_top_k record[40]
+#define row_top_p record[41]
+#define row_log_min_p uintBitsToFloat(record[42])
+#define row_typical_p record[43]
+#define row_epsilon uintBitsToFloat(record[44])
+#define row_eta uintBitsToFloat(record[45])
+#define row_sqrt_eta uintBitsToFloat(record[46])
+#define row_xtc_probability uintBitsToFloat(record[47])
+#define row_xtc_threshold uintBitsToFloat(record[48])
+#define row_min_keep record[49]
+#define NO_TOKEN ALL_BITS
+
+SHARED uint record[RECORD_WORDS];
+uint block;  // where the sequence begins in `state`
+
+DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
+DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
+DEVICE uint draft_index() { return group_z(); }
+DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
+
+// A collective, which must come before any use of the row_ fields.
+DEVICE void open_row() {
+    block = blocks[blocks_at + group_y()];
+    if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
+    barrier();
+}
+
+DEVICE uint history_length() { return row_length + draft_index(); }
+DEVICE uint row_position() { return history_length() - row_prompt_length; }
+
+DEVICE Dice row_dice(uint stream) {
+    Dice dice;
+    dice.seed = uvec2(row_seed_low, row_seed_high);
+    dice.position = row_position();
+    dice.stream = stream;
+    return dice;
+}
+DEVICE float coin(uint stream) { return to_uniform(noise_bits(row_dice(stream), 0u)); }
+
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 given_integer(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i;
+    if (has_option(OPTION_WIDE_TOKENS)) return uvec2(tokens[2u * at], tokens[2u * at + 1u]);
+    return uvec2(tokens[at], uint(int(tokens[at]) >> 31));
+}
+DEVICE uint given_token(uint i) {
+    uvec2 given = given_integer(i);
+    return given.y == 0u && given.x < SIGN ? given.x : NO_TOKEN;
+}
+
+// Whether a sorted list in the block holds a token.
+DEVICE bool is_listed(uint token, uint list_at, uint count) {
+    bool listed = false;
+    for (uint low = 0u, high = count; low < high && !listed;) {
+        uint middle = (low + high) >> 1, member = state[block + list_at + middle];
+        listed = member == token;
+        if (member < token) low = middle + 1u; else high = middle;
+    }
+    return listed;
+}
+DEVICE bool is_stop(uint token) { return is_listed(token, row_stops_at, row_stop_count); }
+// Up to CAPACITY ranks in shared memory, and a bitonic network that sorts them, first in rank first.
+
+SHARED uvec2 tile[CAPACITY];
+
+// Spreads the network's strides over the banks.
+DEVICE uint tile_slot(uint i) { return i ^ (i >> 3 & 15u); }
+
+// A collective over the first `count` ranks, a power of two from 8 up. Needs a barrier before it.
+// A thread holds eight ranks, so it does three of the network's stages between barriers.
+DEVICE void sort_tile(uint count) {
+    for (uint run_bits = 1u; 1u << run_bits <= count; run_bits++) {
+        for (uint bits_left = run_bits; bits_left != 0u;) {
+            uint low = max(bits_left, 3u) - 3u;
+            for (uint worker = thread_id(); worker < count >> 3; worker += WORKGROUP_SIZE) {
+                uint first = (worker >> low << low + 3u) | (worker & ((1u << low) - 1u));
+                uvec2 ranks[8];
+                UNROLL for (uint i = 0u; i < 8u; i++) ranks[i] = tile[tile_slot(first | i << low)];
+                if (low + 2u < bits_left) {
+                    UNROLL for (uint i = 0u; i < 8u; i++) {
+                        if ((i & 4u) != 0u) continue;
+                        uvec2 a = ranks[i], b = ranks[i | 4u];
+                        bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
+                        ranks[i] = swapped ? b : a;
+                        ranks[i | 4u] = swapped ? a : b;
+                    }
+                }
+                if (low + 1u < bits_left) {
+                    UNROLL for (uint i = 0u; i < 8u; i++) {
+                        if ((i & 2u) != 0u) continue;
+                        uvec2 a = ranks[i], b = ranks[i | 2u];
+                        bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
+                        ranks[i] = swapped ? b : a;
+                        ranks[i | 2u] = swapped ? a : b;
+                    }
+                }
+                if (low + 0u < bits_left) {
+                    UNROLL for (uint i = 0u; i < 8u; i++) {
+                        if ((i & 1u) != 0u) continue;
+                        uvec2 a = ranks[i], b = ranks[i | 1u];
+                        bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
+                        ranks[i] = swapped ? b : a;
+                        ranks[i | 1u] = swapped ? a : b;
+                    }
+                }
+                UNROLL for (uint i = 0u; i < 8u; i++) tile[tile_slot(first | i << low)] = ranks[i];
+            }
+            barrier();
+            bits_left = low;
+        }
+    }
+}
+
+// Sorted rows lie in scratch, two ranks to a quad.
+DEVICE uvec2 stored_rank(uint run_at, uint i) {
+    uint at = scratch_at() + run_at + 2u * i;
+    return uvec2(scratch[at], scratch[at + 1u]);
+}
+
+// Needs a barrier before it.
+DEVICE void store_tile(uint run_at) {
+    for (uint i = 2u * thread_id(); i < CAPACITY; i += 2u * WORKGROUP_SIZE) {
+        uvec2 a = tile[tile_slot(i)], b = tile[tile_slot(i + 1u)];
+        scratch_quads[(scratch_at() + run_at + 2u * (group_x() * CAPACITY + i)) >> 2] = uvec4(a.x, a.y, b.x, b.y);
+    }
+}
+// Merges pairs of sorted runs by merge-path. A workgroup writes one tile, and a thread eight ranks of it.
+
+#define PROBES 16u
+
+struct Runs { uint left; uint left_count; uint right_count; };  // the right run follows the left
+
+// Whether the first `taken` ranks of the merge include the left run's i-th.
+DEVICE bool takes_left(Runs runs, uint taken, uint i) {
+    uvec2 right = stored_rank(sorted_at, runs.left + runs.left_count + taken - 1u - i);
+    return wide_less(right, stored_rank(sorted_at, runs.left + i));
+}
+
+// A collective: how many of the left run come before each end of the tile that begins at `taken`.
+DEVICE uvec2 split_runs(Runs runs, uint taken) {
+    uint low[2], high[2], stride[2];
+    UNROLL for (uint end = 0u; end < 2u; end++) {
+        low[end] = max(taken + end * CAPACITY, runs.right_count) - runs.right_count;
+        high[end] = min(taken + end * CAPACITY, runs.left_count);
+    }
+    while (low[0] < high[0] || low[1] < high[1]) {
+        uint votes = 0u;
+        UNROLL for (uint end = 0u; end < 2u; end++) {
+            stride[end] = (high[end] - low[end]) / PROBES + 1u;
+            uint probe = low[end] + (thread_id() % PROBES + 1u) * stride[end] - 1u;
+            if (thread_id() / PROBES == end && probe < high[end] && takes_left(runs, taken + end * CAPACITY, probe))
+                votes = 1u << 16u * end;
+        }
+        votes = workgroup_sum(uvec2(votes, 0u)).x;
+        UNROLL for (uint end = 0u; end < 2u; end++) {
+            low[end] += (votes >> 16u * end & 0xffffu) * stride[end];
+            high[end] = min(high[end], low[end] + stride[end] - 1u);
+        }
+    }
+    return uvec2(low[0], low[1]);
+}
+
+DEVICE uvec2 tile_rank(uint i, uint end) { return i < end ? tile[tile_slot(i)] : WIDE_ZERO; }
+
+DEVICE void run() {
+    await_previous();
+    release_next();
+    open_workgroup();
+    uint first = group_x() * CAPACITY, row_end = groups_x() * CAPACITY;
+    Runs runs;
+    runs.left = first & ~(2u * run_length - 1u);
+    runs.left_count = min(run_length, row_end - runs.left);
+    runs.right_count = min(run_length, row_end - runs.left - runs.left_count);
+    uint taken = first - runs.left;
+    uvec2 lefts = split_runs(runs, taken);
+
+    uint middle = lefts.y - lefts.x, right_at = runs.left_count + taken - lefts.x - middle;
+    uvec2 ranks[8];
+    UNROLL for (uint j = 0u; j < 8u; j++) {
+        uint i = thread_id() + j * WORKGROUP_SIZE;
+        ranks[j] = stored_rank(sorted_at, runs.left + i + (i < middle ? lefts.x : right_at));
+    }
+    UNROLL for (uint j = 0u; j < 8u; j++) tile[tile_slot(thread_id() + j * WORKGROUP_SIZE)] = ranks[j];
+    barrier();
+
+    uint mine = 8u * thread_id(), left = max(mine + middle, CAPACITY) - CAPACITY;
+    for (uint high = min(mine, middle); left < high;) {
+        uint i = (left + high) >> 1;
+        if (wide_less(tile[tile_slot(middle + mine - 1u - i)], tile[tile_slot(i)])) left = i + 1u; else high = i;
+    }
+    uint right = middle + mine - left;
+    uvec2 a = tile_rank(left, middle), b = tile_rank(right, CAPACITY);
+    UNROLL for (uint j = 0u; j < 8u; j++) {
+        bool from_left = wide_less(b, a);
+        ranks[j] = from_left ? a : b;
+        if (from_left) left++; else right++;
+        uvec2 next = tile_rank(from_left ? left : right, from_left ? middle : CAPACITY);
+        if (from_left) a = next; else b = next;
+    }
+    barrier();
+    UNROLL for (uint j = 0u; j < 8u; j++) tile[tile_slot(mine + j)] = ranks[j];
+    barrier();
+    store_tile(merged_at);
+}
+
+
+void main() {
+    run();
+    if (COUNTS_LOOPS != 0u) {
+        // After 65,535 iterations in all, lavapipe silently ends every loop at its first.
+        uint turns = 0u;
+        for (uint left = gl_NumWorkGroups.z | 2u; left != 0u; left >>= 1) turns++;
+        if (turns < 2u) loops_were_cut = 1u;
+    }
+}
