@@ -3,10 +3,10 @@
 import float64
 import numpy as np
 import pytest
-from agreement import assert_agrees
+from agreement import assert_agrees, float32_scores
 
 import gpusample as gs
-from gpusample.parity import filters, inputs
+from gpusample.parity import filters, histories, inputs
 from gpusample.parity.trial import seeded
 
 CPU = {"backend": "cpu"}
@@ -46,6 +46,17 @@ def test_score_rules_on_a_real_row(real_rows):
         dry_multiplier=0.8, dry_window=300, no_repeat_ngram_size=6, top_p=0.95, seed=1, logprobs=5,
     )  # fmt: skip
     assert_agrees(CPU, logits, params, history[:300], history[300:], unconditional=unconditional)
+
+
+@pytest.mark.parametrize("rule", ["penalties", "penalty-windows", "dry", "bans", "stopping"])
+def test_history_rules_at_every_length(rule):
+    logits = inputs.bell(1, 1, histories.WIDTH)[0]
+    accepted = np.array(histories.LIKELY)[inputs.integers(2, 24, 4)].tolist()
+    for params in seeded(histories.RULES[rule]):
+        if max(params.repetition_penalty, params.dry_base) > 1e9:
+            continue  # these saturate float32, and overflow float64
+        for length in range(len(accepted)):
+            float32_scores(logits, params, histories.PROMPT, accepted[:length], None, None, 0)
 
 
 @pytest.mark.parametrize("depth", [14, 21, 28])

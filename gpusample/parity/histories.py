@@ -18,7 +18,7 @@ LIKELY = A, B, C, D, E, F = 0, 31, 32, 700, 1299, 1300
 PROMPT = (A, B, C, 5000, A, B, D, D, E, A, B, C, F, 9, A, B)
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "presence_penalty": 0.4}
 
-_RULES: dict[str, list[Settings]] = {
+RULES: dict[str, list[Settings]] = {
     "penalties": [
         {"repetition_penalty": 1.3},
         {"repetition_penalty": 0.8},
@@ -229,10 +229,10 @@ def _verify_longest(trial: Trial) -> None:
     _advance(trial, sampler, sequences, 196)
 
 
-_TO_VERIFY: dict[str, list[Settings]] = {"plain": [{}] * 10, "mixed": _MIXED, **_RULES}
+_TO_VERIFY: dict[str, list[Settings]] = {"plain": [{}] * 10, "mixed": _MIXED, **RULES}
 
 CASES: dict[str, Case] = {
-    **{name: partial(_steps, rules) for name, rules in _RULES.items()},
+    **{name: partial(_steps, rules) for name, rules in RULES.items()},
     "vocab-start": _shifted,
     "long-and-looping": _long,
     "accept-rewind-fork": _edits,
