@@ -125,6 +125,10 @@ class Queue(ABC):
         """Orders what follows after the inputs' producers. Inputs on other devices move to the host."""
 
     @abstractmethod
+    def resume(self, library: Library) -> bool:
+        """`begin`, for one input that needs no move. False if the call is being captured."""
+
+    @abstractmethod
     def address(self, matrix: Matrix, element: int) -> tuple[Any, int]:
         """A handle for a matrix on this device, and where its given element lies in that buffer."""
 

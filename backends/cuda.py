@@ -65,7 +65,6 @@ class CudaDevice(Gpu):
         self.cupy, self.runtime, self.driver = cupy, cupy.cuda.runtime, cupy.cuda.driver
         # CuPy's own launch costs more host time, and cannot let kernels overlap.
         self.library = ctypes.CDLL(_DRIVER)
-        self.library.cuLaunchKernelEx.argtypes = [ctypes.c_void_p] * 4
         self.library.cuStreamQuery.argtypes = [ctypes.c_void_p]
         handle, context = ctypes.c_int(), ctypes.c_void_p()
         self.check(self.library.cuDeviceGet(ctypes.byref(handle), info.index))

@@ -50,7 +50,7 @@ class Mirror:
     def __init__(self, allocation: Allocation, used: list[int]) -> None:
         allocation.words[:] = PENDING
         self.address, self.size, self.used = allocation.address, len(allocation.words), used
-        self.view = memoryview(allocation.words)
+        self.view = memoryview(allocation.words).cast("B").cast("i")
 
 
 class MirrorPool:

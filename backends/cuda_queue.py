@@ -66,10 +66,9 @@ class _Program:
                 ctypes.addressof(_MAY_OVERLAP),
                 device.overlaps_launches,
             )
-            self._launches.append(
-                (config, ctypes.addressof(config), device.function(kernel), ctypes.addressof(arguments))
-            )
-            self._kept += [words, arguments]
+            function = c_void_p(device.function(kernel))
+            self._launches.append((config, (ctypes.byref(config), function, arguments, None)))
+            self._kept.append(words)
 
     def __call__(self, handles: list[Any]) -> None:
         device, stream = self._device, self._stream[0]
@@ -78,9 +77,9 @@ class _Program:
                 return self(handles)
         _ADDRESSES.pack_into(self._addresses, 0, *[handle or 0 for handle in handles])
         launch = device.library.cuLaunchKernelEx
-        for config, config_address, function, arguments in self._launches:
+        for config, arguments in self._launches:
             config.stream = stream
-            if status := launch(config_address, function, arguments, None):
+            if status := launch(*arguments):
                 raise device.failure(device.driver.CUDADriverError(status))
         return None
 
@@ -112,6 +111,13 @@ class CudaQueue(Queue):
                 self._wait_for(library.stream()[0])  # type: ignore[attr-defined]
         if own is None:
             self._leave_capture()
+
+    def resume(self, library: Library) -> bool:
+        if library.backend is None:
+            self._leave_capture()
+        else:
+            self._follow(library.stream())  # type: ignore[attr-defined]
+        return not self.capturing
 
     def address(self, matrix: Matrix, element: int) -> tuple[Any, int]:
         size = ITEM_BYTES[matrix.dtype]

@@ -51,6 +51,10 @@ class VulkanQueue(Queue):
             if matrix.address is not None and matrix.library is not self._device.library:
                 matrix.move_to_host()
 
+    def resume(self, library: Library) -> bool:
+        self._check_manager()
+        return True
+
     def address(self, matrix: Matrix, element: int) -> tuple[Any, int]:
         return matrix.address, element
 

@@ -41,6 +41,12 @@ class Matrix:
         except ValueError as error:
             raise self.refusal(f"cannot be used here: {error}") from None
 
+    def is_in_place(self, given: Any) -> bool:
+        """Whether this is the array that the caller gave, not a copy or a conversion of it."""
+        if self.address is None:
+            return type(given) is np.ndarray and given.dtype == self.data.dtype
+        return self.library.adopt(given) is given and self.library.form(given)[1] == self.address
+
     def float32_row(self, row: int, columns: int) -> Any:
         """One row of a host matrix, which has either that row or one for all."""
         return _widen(self.data[row if self.rows > 1 else 0, :columns], self.dtype)

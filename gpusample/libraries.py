@@ -39,6 +39,10 @@ class Library:
     def from_numpy(self, array: Any) -> Any:
         return array
 
+    def form(self, array: Any) -> tuple[Any, Any]:
+        """All that a call's checks depend on, and the array's address on a device."""
+        return (array.shape, array.dtype), None
+
 
 class DeviceLibrary(Library):
     def locate(self, array: Any) -> tuple[Any, Any, int]:
@@ -101,6 +105,9 @@ class TorchCuda(Torch, CudaLibrary):
             stride = array.shape[1]
         return array, array.data_ptr(), stride
 
+    def form(self, array: Any) -> tuple[Any, Any]:
+        return (array.shape, array.stride(), array.dtype, array.device), array.data_ptr()
+
     def stream(self) -> tuple[int, Any]:
         # torch.cuda.current_stream() takes longer than a kernel launch. PyTorch never destroys a stream.
         return self.torch._C._cuda_getCurrentRawStream(self.index), None
@@ -143,6 +150,10 @@ class CuPy(CudaLibrary):
                 array = array.copy()
             stride = array.shape[1] * size
         return array, array.data.ptr, stride // size
+
+    def form(self, array: Any) -> tuple[Any, Any]:
+        data = array.data
+        return (array.shape, array.strides, array.dtype, data.device_id, data.ptr % array.itemsize), data.ptr
 
     def stream(self) -> tuple[int, Any]:
         stream = self.cupy.cuda.get_current_stream(self.index)
@@ -200,6 +211,9 @@ class Kompute(DeviceLibrary):
 
     def locate(self, array: Any) -> tuple[Any, Any, int]:
         return array, array.tensor, array.shape[1]
+
+    def form(self, array: Any) -> tuple[Any, Any]:
+        return (array.shape, array.dtype, array.library, array.tensor.size() > 0), array.tensor
 
 
 NUMPY = Library()

@@ -97,7 +97,7 @@ class Plan:
         if self.draws:
             self._sort = sort
             self._measured = call.expansion == Expansion.PROBS or "draft_probs" in call.inputs
-            self._race = features.race and not sort and not self._measured
+            self._race = features.race and not (sort or self._measured or call.expansion)
             self._raw = "raw" in features.logprob_modes
             self._searched = longest + MAX_DRAFT if features.scoring & SEARCHES else 0
             self._marks = bool(self._searched or (features.scoring & PENALTIES and call.positions > 1))

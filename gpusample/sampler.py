@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +24,7 @@ from .result import Result, Verified
 from .sequence import Sequence, checked_params, entries_of, listed
 
 Rows = Iterable[Sequence] | Batch
+_ENTRY_OF = attrgetter("_entry")
 
 
 def _token_list(name: str, value: Any, room: int) -> Any:
@@ -76,14 +78,21 @@ class Sampler:
         return_probs: bool = False,
     ) -> Result:
         """Draws a token from row i for `sequences[i]`, and with `accept` adds it to the history."""
-        matrix, runtime = read_floats("logits", logits), self._runtime
+        runtime = self._runtime
+        simple = mask is None and unconditional is None and not return_probs
         with runtime.locked():
             group = self._group(sequences)
+            if simple and (output := runtime.engine.repeat(logits, group, accept)):
+                return Result(output)
+            matrix = read_floats("logits", logits)
             call = draw_call(matrix, len(group.entries), runtime.vocabulary.size, mask, unconditional)
             call.push = bool(accept)
             if return_probs:
                 call.expansion = Expansion.PROBS
-            return Result(runtime.draw(call, group))
+            output = runtime.draw(call, group)
+            if simple:
+                runtime.engine.remember(call, group, logits)
+            return Result(output)
 
     def probs(self, logits: Any, sequences: Rows, *, mask: Any = None, unconditional: Any = None) -> Any:
         """The float32 [rows, vocab] distribution that `step` would draw from. Changes no state."""
@@ -210,11 +219,14 @@ class Sampler:
         runtime = self._runtime
         if isinstance(sequences, Batch):
             return sequences._group(runtime)
-        sequences = listed(sequences)
-        last = runtime.last_group
-        if last is None or last.entries != [getattr(sequence, "_entry", None) for sequence in sequences]:
-            last = runtime.last_group = Group(entries_of(runtime, sequences))
-        return last
+        sequences, last = listed(sequences), runtime.last_group
+        try:
+            if last and last.entries == list(map(_ENTRY_OF, sequences)):
+                return last
+        except AttributeError:
+            pass  # entries_of says which one is no Sequence
+        runtime.last_group = Group(entries_of(runtime, sequences))
+        return runtime.last_group
 
     def _measured(self, group: Group) -> list[tuple[int, Entry, int]]:
         rows = [row for row, entry in enumerate(group.entries) if entry]

@@ -100,6 +100,13 @@ class Engine:
         """Runs a step or a verification."""
         raise NotImplementedError
 
+    def remember(self, call: Call, group: Group, logits: Any) -> None:
+        """Offers the step just drawn, whose only input was `logits`, for `repeat`."""
+
+    def repeat(self, logits: Any, group: Group, push: bool) -> Output | None:
+        """Runs the remembered step on new logits, or returns None if this step is not like it."""
+        return None
+
     def edit(self, call: Call, group: Group) -> None:
         """Accepts or rewinds, on the host's histories."""
         matrix = call.inputs["tokens"]

@@ -17,6 +17,7 @@ from ..planner import Planner, Rows
 from ..result import Fields, Output
 from ..state import length_bound
 from .base import Engine, Entry, Group, Memory, Pin
+from .repeat import Repeat
 from .residence import Residence
 from .workspace import Piece, Workspace, buffer_needs, table_words
 
@@ -34,6 +35,8 @@ class GpuEngine(Engine):
         self._current_rows: Any = None
         self._headroom = 0  # tokens that all of its members can still take
         self._taken = 0  # tokens that its members' bounds do not count yet
+        self._lone_piece: Piece | None = None  # of the last call, if it had no other
+        self._repeat: Repeat | None = None
 
     def draw(self, call: Call, group: Group) -> Output:
         library, width = call.inputs["logits"].library, self.vocabulary.size if call.expansion else 0
@@ -43,6 +46,20 @@ class GpuEngine(Engine):
                 fields, library, np.zeros(0, np.int32), np.zeros((0, width), np.float32) if width else None
             )
         return self._answer(call, group, fields, library, width)
+
+    def remember(self, call: Call, group: Group, logits: Any) -> None:
+        piece = self._lone_piece
+        if piece and group is self._current and not self._residence.pinned and call.inputs["logits"].is_in_place(logits):
+            ready = self._workspace.ready(call, piece, self._state.handle)
+            self._repeat = Repeat(self._queue, call, group, logits, ready)
+
+    def repeat(self, logits: Any, group: Group, push: bool) -> Output | None:
+        repeat = self._repeat
+        if repeat is None or repeat.group is not group or repeat.push != push or self._headroom < 1:
+            return None
+        self._headroom -= 1
+        self._taken += 1
+        return repeat.run(logits)
 
     def edit(self, call: Call, group: Group) -> None:
         tokens = call.inputs["tokens"]
@@ -80,7 +97,7 @@ class GpuEngine(Engine):
 
     def changed(self) -> None:
         self._count_taken()
-        self._current = None
+        self._current = self._repeat = None
 
     def pin(self, group: Group) -> None:
         assert group.pin
@@ -141,6 +158,7 @@ class GpuEngine(Engine):
         return delivery.output()
 
     def _run(self, call: Call, group: Group, delivery: Delivery | None) -> None:
+        self._lone_piece = self._repeat = None
         run = self._run_batch if group.pin else self._run_list
         if self._residence.pinned and all(matrix.address is None for matrix in call.inputs.values()):
             with self._queue.fenced():  # no array says which stream the caller replays graphs on
@@ -171,6 +189,7 @@ class GpuEngine(Engine):
             self._headroom -= call.room
             self._taken += call.room
             self._workspace.run(call, page, self._state.handle, delivery)
+            self._lone_piece = None if page[1:] else page[0]
 
     def _cut(self, workspace: Workspace, call: Call, rows: Rows) -> list[Piece]:
         allowed = None if self.memory_limit is None else self._residence.spare_words() + workspace.words

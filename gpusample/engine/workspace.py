@@ -37,6 +37,15 @@ class Piece(NamedTuple):
     program: Program
 
 
+class Ready(NamedTuple):
+    """A piece that lacks only its logits and a place for its results."""
+
+    program: Program
+    handles: list[Any]
+    staging: Buffer | None
+    columns: int
+
+
 def _columns(matrix: Matrix, name: str, vocab_size: int) -> int:
     if name == "tokens":
         return matrix.width
@@ -125,8 +134,7 @@ class Workspace:
 
     def run(self, call: Call, pieces: list[Piece], state: Any, delivery: Delivery | None) -> None:
         queue, buffers = self._queue, self._buffers
-        scratch = buffers.get("scratch")
-        own = [buffers["blocks"].handle, state, scratch and scratch.handle]
+        own = self._own_handles(state)
         for first_row, rows, shares, program in pieces:
             handles: list[Any] = [None] * len(INPUTS)
             for name, slot, part, columns, element in shares:
@@ -138,6 +146,15 @@ class Workspace:
             program([*handles, *own, *(delivery.bind(first_row, rows) if delivery else (None, None, None))])
             if delivery:
                 delivery.collect(first_row, rows)
+
+    def ready(self, call: Call, piece: Piece, state: Any) -> Ready:
+        staging = self._buffers["logits"] if call.inputs["logits"].address is None else None
+        handles = [None] * len(INPUTS) + self._own_handles(state)
+        return Ready(piece.program, handles, staging, self._vocab_size)
+
+    def _own_handles(self, state: Any) -> list[Any]:
+        scratch = self._buffers.get("scratch")
+        return [self._buffers["blocks"].handle, state, scratch and scratch.handle]
 
     def _key(self, call: Call, rows: Rows) -> tuple[Any, ...]:
         key: tuple[Any, ...] = call.action, call.positions, call.push, call.expansion, rows
