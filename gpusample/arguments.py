@@ -58,13 +58,14 @@ class Scalars(NamedTuple):
     # Scratch, within one row's share
     chunks: int = 0
     chunk_shift: int = 0  # log2 of the packs in a chunk
+    most_loose: int = 0  # tallied tokens that may each be a chunk of their own
     scratch_stride: int = 0
     nans_at: int = 0
     raw_at: int = 0
     marks_at: int = 0
     sorted_at: int = 0
     merged_at: int = 0
-    run_length: int = 0
+    run_length: int = 0  # of a merge; for finish, of a tile
 
 
 class Option(IntFlag):
@@ -93,6 +94,7 @@ class Summary(IntEnum):
     STATUS = auto()
     PASSED = auto()  # it is the draft, and the row goes on
     HOLDING = auto()
+    LOOSE = auto()
     WINNER_KEY = auto()  # 0 unless the token came from this row's logits
     BEST = auto()
     SCALE = auto()

@@ -38,7 +38,6 @@ class Step(IntFlag):
     NEAR = auto()  # only over the tokens within the proposed distance
     PROPOSED = auto()  # only down to the proposed end
     COMMIT = auto()  # the proposed end becomes the survivors'
-    NUCLEUS = auto()  # a race leaves this step out, and tests its winner instead
 
 
 LONGEST_CHAIN = 32
@@ -56,7 +55,7 @@ def chain_of(params: SamplingParams) -> list[int]:
         "dynatemp": [Step.COUNT | Step.MASS | Step.DEPTH, Op.DYNATEMP | Step.COMMIT],
         "top_n_sigma": [Step.ENDS, Op.SETTLE | Step.COUNT | Step.SPREAD, Op.SIGMA | Step.COMMIT],
         "top_k": [Op.TOP_K | Step.COMMIT],
-        "top_p": [Step.MASS | Step.NUCLEUS, *at_least_min_keep(Op.TOP_P | Step.NUCLEUS)],
+        "top_p": [Step.MASS, *at_least_min_keep(Op.TOP_P)],
         "min_p": at_least_min_keep(Op.MIN_P),
         "typical_p": [
             Step.MASS | Step.DEPTH,

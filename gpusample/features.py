@@ -12,6 +12,7 @@ from .params import SamplingParams
 
 PENALTIES = frozenset({"repetition_penalty", "frequency_penalty", "presence_penalty"})
 SEARCHES = frozenset({"dry_multiplier", "no_repeat_ngram_size", "bad_words_ids"})  # these read the history
+TALLIED = PENALTIES | {"logit_bias", "min_tokens"}  # these look tokens up in the tally
 _LEAST_BAD_WORDS = 1024  # a batch that allows any has room for this many
 
 
@@ -24,10 +25,13 @@ class Features(NamedTuple):
     bad_words: int = 0
 
 
+def filters_of(params: SamplingParams) -> tuple[str, ...]:
+    return tuple(stage for stage in active_stages(params) if stage != "temperature")
+
+
 def races(params: SamplingParams) -> bool:
     """Whether to find the unfiltered winner first and then test it, since no filter bounds the candidates."""
-    stages = active_stages(params)
-    filters = tuple(stage for stage in stages if stage != "temperature")
+    filters = filters_of(params)
     return (
         filters in ((), ("top_p",), ("top_p", "min_p"))
         and params.top_p >= 0.01

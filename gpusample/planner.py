@@ -8,13 +8,15 @@ from .arguments import MARK_SPAN, MAXIMA_AT, PACK, PREPARE_WORKGROUP, Option, Sc
 from .arrays import FLOAT_TYPES
 from .backends.base import Gpu, Kernel, Launch
 from .calls import Action, Call, Expansion, Vocabulary
-from .features import PENALTIES, SEARCHES, Features
+from .features import PENALTIES, SEARCHES, TALLIED, Features
 from .limits import MAX_DRAFT
 from .records import bitmap_words, round_up
 from .result import Fields
 
 _BUSY_THREADS = 1 << 16  # enough of prepare's threads to fill a large GPU
 _MOST_CHUNKS = 8192  # more would slow finish down
+_MOST_LOOSE = 1 << 14
+_SPARE_LOOSE = 512  # for biases and stop tokens
 _LOOP_BOUND_VOCABULARY = 1 << 18  # above it, lavapipe's loop limit calls for the widest workgroup
 
 
@@ -37,7 +39,7 @@ class Planner:
         roomy = limits.shared_bytes >= 32 << 10
         self.capacity = 2048 if roomy else 1024
         self._widest = min(limits.workgroup, 1024)
-        self._row = (512 if roomy and limits.workgroup >= 512 else 256), self.capacity
+        self._row = (512, 2048) if roomy and limits.workgroup >= 512 else (256, 1024)
         if device.info.kind == "software" and vocab_size > _LOOP_BOUND_VOCABULARY and roomy:
             self._row = self._widest, 1024
         self.mark = Kernel("mark", self._row[0])
@@ -47,13 +49,13 @@ class Planner:
         self.edit = Kernel("push", self._widest)
 
     def prepare(self, dtype: int, full: bool, race: bool) -> Kernel:
-        return Kernel("prepare", PREPARE_WORKGROUP, dtype=dtype, full=int(full), race=int(race))
+        return Kernel("prepare", PREPARE_WORKGROUP, dtype=dtype, full=int(full), race=int(race), resident_groups=6)
 
     def sort_tiles(self, full: bool) -> Kernel:
         return Kernel("sort_tiles", self.capacity // PACK, self.capacity, full=int(full))
 
     def per_row(self, name: str, full: bool) -> Kernel:
-        return Kernel(name, *self._row, full=int(full), resident_groups=2)
+        return Kernel(name, *self._row, full=int(full), resident_groups=1)
 
     def plan(self, call: Call, rows: Rows) -> Plan:
         return Plan(self, call, rows)
@@ -101,6 +103,9 @@ class Plan:
             self._raw = "raw" in features.logprob_modes
             self._searched = longest + MAX_DRAFT if features.scoring & SEARCHES else 0
             self._marks = bool(self._searched or (features.scoring & PENALTIES and call.positions > 1))
+            counted = longest if features.scoring & PENALTIES else 0
+            loose = min(counted + _SPARE_LOOSE, vocabulary.size, _MOST_LOOSE)
+            self._loose = round_up(loose, PREPARE_WORKGROUP) if features.scoring & TALLIED and not sort else 0
             self._lay_out_scratch(vocabulary.size, rows * call.positions)
 
     def _chunk_shift(self, vocab_size: int, draws: int) -> int:
@@ -127,12 +132,12 @@ class Plan:
             "sorted_at": sorted_words,
             "merged_at": sorted_words,
         }
-        offsets, end = {}, MAXIMA_AT + chunks * (3 if self._race else 1)
+        offsets, end = {}, MAXIMA_AT + (chunks + self._loose) * (3 if self._race else 2 if self._sort else 1)
         for name, size in sizes.items():
             offsets[name], end = end, end + round_up(size, 4)
         stride = round_up(end, 32)
         self._scalars = self._scalars._replace(
-            chunks=chunks, chunk_shift=shift, scratch_stride=stride, **offsets
+            chunks=chunks, chunk_shift=shift, most_loose=self._loose, scratch_stride=stride, **offsets
         )
         self.row_words = stride * self._call.positions
 
@@ -160,7 +165,7 @@ class Plan:
     def _draw_launches(self, scalars: Scalars, rows: int) -> list[Launch]:
         call, features, kernels = self._call, self._features, self._kernels
         mask, dtype = call.inputs.get("mask"), FLOAT_TYPES.index(call.inputs["logits"].dtype)
-        full = bool(features.scoring or mask or "draft_probs" in call.inputs)
+        full = bool(features.scoring or mask)
         processed = "processed" in features.logprob_modes
         # What scores the row again must do so before the history changes.
         fused = call.action == Action.DRAW and not (call.push and (processed or call.expansion))
@@ -193,7 +198,8 @@ class Plan:
             # Workgroups cannot wait for each other, so several need a launch between clearing and marking.
             for phase in (Option.CLEAR | Option.SEARCH,) if groups == 1 else (Option.CLEAR, Option.SEARCH):
                 launch(kernels.mark, groups, options=options | phase)
-        launch(kernels.prepare(dtype, full or self._raw, self._race), -(-scalars.chunks // PREPARE_WORKGROUP))
+        groups = -(-(scalars.chunks + self._loose) // PREPARE_WORKGROUP)
+        launch(kernels.prepare(dtype, full or self._raw, self._race), groups)
         if self._sort:
             tiles, run_length = -(-scalars.vocab // kernels.capacity), kernels.capacity
             launch(kernels.sort_tiles(full), tiles)
@@ -201,7 +207,7 @@ class Plan:
                 launch(kernels.merge, tiles, run_length=run_length)
                 scalars = scalars._replace(sorted_at=scalars.merged_at, merged_at=scalars.sorted_at)
                 run_length *= 2
-        launch(kernels.per_row("finish", full), 1)
+        launch(kernels.per_row("finish", full or "draft_probs" in call.inputs), 1, run_length=kernels.capacity)
         if features.logprob_modes:
             launch(kernels.per_row("logprobs", full and processed), 1)
         if call.expansion:

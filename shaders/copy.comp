@@ -34,7 +34,7 @@ layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
 layout(binding = 9) buffer expanded_by_quad { uvec4 expanded_quads[]; };
 layout(binding = 10) buffer loop_report { uint loops_were_cut; };
 layout(push_constant) uniform Scalars {
-    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
+    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, most_loose, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
 };
 
 #define DEVICE
@@ -66,7 +66,10 @@ void await_previous() {}
 void release_next() {}
 void mirror_word(uint at, uint value) {}
 
+uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
+
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
+uint bit_count(uint value) { return uint(bitCount(value)); }
 uint lowest_bit(uint value) { return uint(findLSB(value)); }
 
 // By hand, since unpackHalf2x16 may flush subnormals and lose NaN.

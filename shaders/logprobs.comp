@@ -34,7 +34,7 @@ layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
 layout(binding = 9) buffer expanded_by_quad { uvec4 expanded_quads[]; };
 layout(binding = 10) buffer loop_report { uint loops_were_cut; };
 layout(push_constant) uniform Scalars {
-    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
+    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, most_loose, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
 };
 
 #define DEVICE
@@ -66,7 +66,10 @@ void await_previous() {}
 void release_next() {}
 void mirror_word(uint at, uint value) {}
 
+uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
+
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
+uint bit_count(uint value) { return uint(bitCount(value)); }
 uint lowest_bit(uint value) { return uint(findLSB(value)); }
 
 // By hand, since unpackHalf2x16 may flush subnormals and lose NaN.
@@ -121,6 +124,7 @@ DEVICE uvec2 wide_max(uvec2 a, uvec2 b) { return wide_less(a, b) ? b : a; }
 DEVICE uvec2 wide_min(uvec2 a, uvec2 b) { return wide_less(a, b) ? a : b; }
 DEVICE uvec2 wide_not(uvec2 a) { return uvec2(~a.x, ~a.y); }
 DEVICE bool wide_equal(uvec2 a, uvec2 b) { return a.x == b.x && a.y == b.y; }
+DEVICE uvec2 wide_times(uvec2 a, uint factor) { return wide_add(wide_product(a.x, factor), uvec2(0u, a.y * factor)); }
 DEVICE uint wide_bit_length(uvec2 a) { return a.y != 0u ? 32u + bit_length(a.y) : bit_length(a.x); }
 
 // Shifts are below 64.
@@ -161,6 +165,13 @@ DEVICE uint key_of(uint bits) {
     return score == -HUGE ? 0u : ordered(score);
 }
 DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
+
+// The least logit whose key is at least this one, so that one comparison tests an unsanitised value.
+DEVICE float least_logit(uint key) {
+    float score = score_of(min(max(key, ordered(-LARGEST_SCORE)), INFINITE_KEY));
+    if ((floatBitsToUint(score) & ~SIGN) >= SMALLEST_BITS) return score;
+    return uintBitsToFloat(key > ordered(0.0f) ? SMALLEST_BITS : SIGN | (SMALLEST_BITS - 1u));
+}
 
 // A rank is the wide (~column, key): the larger one comes first.
 DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
@@ -236,6 +247,7 @@ DEVICE float from_fixed(uvec2 mass) { return mul(to_float(mass), 9.094947e-13f);
 #define STREAM_ACCEPT 2u
 #define STREAM_RESIDUAL 3u
 #define LEAST_NOISE -3.9f
+#define MOST_NOISE 45.2f
 
 DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
     UNROLL for (uint i = 0u; i < 10u; i++) {
@@ -289,11 +301,10 @@ DEVICE HighWords high_words(Dice dice, uint first_token) {
     }
     return high;
 }
-// Collectives. Every thread of the workgroup calls one, and every thread gets its result. Each holds
-// at least one barrier. Calls alternate between two halves of `partials`, so none needs a second.
+// Collectives. Every thread of a team, the workgroup or one subgroup, calls one and gets its result. A
+// workgroup's holds one barrier: calls alternate between two halves of `partials`, so none needs a second.
 
 SHARED uvec2 partials[2u * MOST_SUBGROUPS];
-SHARED uvec4 crossing_point;
 uint partials_at;
 
 DEVICE void open_workgroup() { partials_at = 0u; }
@@ -326,8 +337,10 @@ DEVICE uvec2 workgroup_sum(uvec2 value) {
     if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-        value = wide_add(value, partials[partials_at + i]);
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = wide_add(value, partials[partials_at + i]);
+    }
     return subgroup_sum(value);
 }
 
@@ -337,8 +350,10 @@ DEVICE uvec2 workgroup_max(uvec2 value) {
     if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-        value = wide_max(value, partials[partials_at + i]);
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = wide_max(value, partials[partials_at + i]);
+    }
     return subgroup_max(value);
 }
 
@@ -348,8 +363,10 @@ DEVICE uvec2 workgroup_max_each(uvec2 value) {
     if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-        value = max_each(value, partials[partials_at + i]);
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = max_each(value, partials[partials_at + i]);
+    }
     return subgroup_max_each(value);
 }
 
@@ -359,19 +376,29 @@ DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
     if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-        value = add_floats(value, partials[partials_at + i]);
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = add_floats(value, partials[partials_at + i]);
+    }
     return subgroup_sum_floats(value);
 }
 
 struct Scan { uvec2 ahead; uvec2 total; };
 
 // The sum of the values of lower threads, and of all.
-DEVICE Scan workgroup_scan(uvec2 value) {
-    partials_at ^= MOST_SUBGROUPS;
+DEVICE Scan subgroup_scan(uvec2 value) {
     uvec2 through = from_limbs(
         subgroupInclusiveAdd(value.x & 0xffffu), subgroupInclusiveAdd(value.x >> 16), subgroupInclusiveAdd(value.y));
-    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = through;
+    Scan scan;
+    scan.ahead = wide_sub(through, value);
+    scan.total = subgroup_sum(value);
+    return scan;
+}
+
+DEVICE Scan workgroup_scan(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    Scan scan = subgroup_scan(value);
+    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = wide_add(scan.ahead, value);
     barrier();
     uvec2 earlier = WIDE_ZERO, total = WIDE_ZERO;
     for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
@@ -379,31 +406,23 @@ DEVICE Scan workgroup_scan(uvec2 value) {
         total = wide_add(total, partial);
         if (i < subgroup_id()) earlier = wide_add(earlier, partial);
     }
-    Scan scan;
-    scan.ahead = wide_add(subgroup_sum(earlier), wide_sub(through, value));
+    scan.ahead = wide_add(subgroup_sum(earlier), scan.ahead);
     scan.total = subgroup_sum(total);
     return scan;
 }
 
-struct Crossing { bool found; uvec2 payload; uvec2 ahead; };
-
-// The payload of the thread whose weight takes the running sum to `target` (above 0), and the weight
-// ahead of it. If there is none, `ahead` is the total.
-DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
-    Scan scan = workgroup_scan(weight);
-    Crossing crossing;
-    crossing.found = !wide_less(scan.total, target);
-    crossing.payload = WIDE_ZERO;
-    crossing.ahead = scan.total;
-    if (crossing.found) {
-        if (wide_less(scan.ahead, target) && !wide_less(wide_add(scan.ahead, weight), target))
-            crossing_point = uvec4(payload.x, payload.y, scan.ahead.x, scan.ahead.y);
-        barrier();
-        uvec4 point = crossing_point;
-        crossing.payload = uvec2(point.x, point.y);
-        crossing.ahead = uvec2(point.z, point.w);
+// A scan's `ahead`, at a third of the work where one word holds the sum.
+DEVICE uint workgroup_count_ahead(uint count) {
+    partials_at ^= MOST_SUBGROUPS;
+    uint through = subgroupInclusiveAdd(count);
+    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()].x = through;
+    barrier();
+    uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
+            earlier += partials[partials_at + i].x;
     }
-    return crossing;
+    return subgroupAdd(earlier) + through - count;
 }
 // The row that a workgroup serves: grid y is the sequence, and z the position among its drafts.
 
@@ -427,14 +446,15 @@ DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
 #define SUMMARY_STATUS 1u
 #define SUMMARY_PASSED 2u
 #define SUMMARY_HOLDING 3u
-#define SUMMARY_WINNER_KEY 4u
-#define SUMMARY_BEST 5u
-#define SUMMARY_SCALE 6u
-#define SUMMARY_TOTAL 7u
-#define SUMMARY_FIRST_ID 8u
-#define SUMMARY_FIRST_KEY 9u
-#define SUMMARY_LAST_ID 10u
-#define SUMMARY_LAST_KEY 11u
+#define SUMMARY_LOOSE 4u
+#define SUMMARY_WINNER_KEY 5u
+#define SUMMARY_BEST 6u
+#define SUMMARY_SCALE 7u
+#define SUMMARY_TOTAL 8u
+#define SUMMARY_FIRST_ID 9u
+#define SUMMARY_FIRST_KEY 10u
+#define SUMMARY_LAST_ID 11u
+#define SUMMARY_LAST_KEY 12u
 #define FLAG_LIVE 1u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
@@ -444,8 +464,12 @@ DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
 #define FLAG_SEARCHES 64u
 #define FLAG_RACES 128u
 #define FLAG_NUCLEUS 256u
-#define FLAG_RAW_LOGPROBS 512u
-#define FLAG_PROCESSED_LOGPROBS 1024u
+#define FLAG_BOUNDED 512u
+#define FLAG_MIN_P_BOUNDS 1024u
+#define FLAG_MIN_P_AFTER_TEMPERATURE 2048u
+#define FLAG_TYPICAL 4096u
+#define FLAG_RAW_LOGPROBS 8192u
+#define FLAG_PROCESSED_LOGPROBS 16384u
 #define STATUS_OK 0u
 #define STATUS_EMPTY 1u
 #define STATUS_NAN 2u
@@ -458,62 +482,70 @@ DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
 #define CHAIN_AT 64u
 #define HASH_MULTIPLIER 2654435761u
 #define FIELD_LENGTH 0u
-#define row_length record[0]
+#define row_length progress.x
 #define FIELD_STOPPED 1u
-#define row_stopped record[1]
+#define row_stopped progress.y
 #define FIELD_REWOUND 2u
-#define row_rewound record[2]
-#define row_prompt_length record[3]
-#define row_capacity record[4]
-#define row_seed_low record[5]
-#define row_seed_high record[6]
-#define row_flags record[7]
-#define row_logprobs record[8]
-#define row_stops_at record[9]
-#define row_stop_count record[10]
-#define row_breakers_at record[11]
-#define row_breaker_count record[12]
-#define row_words_at record[13]
-#define row_word_count record[14]
-#define row_allowed_at record[15]
-#define row_touched_at record[16]
-#define row_tally_at record[17]
-#define row_tally_bits record[18]
-#define row_history_at record[19]
-#define row_mass_scale uintBitsToFloat(record[20])
-#define row_guidance uintBitsToFloat(record[21])
-#define row_repetition uintBitsToFloat(record[22])
-#define row_inverse_repetition uintBitsToFloat(record[23])
-#define row_log2_repetition uintBitsToFloat(record[24])
-#define row_frequency uintBitsToFloat(record[25])
-#define row_presence uintBitsToFloat(record[26])
-#define row_penalty_window record[27]
-#define row_dry_multiplier uintBitsToFloat(record[28])
-#define row_log2_dry_base uintBitsToFloat(record[29])
-#define row_dry_allowed record[30]
-#define row_dry_window record[31]
-#define row_ngram record[32]
-#define row_min_tokens record[33]
-#define row_scale uintBitsToFloat(record[34])
-#define row_temperature uintBitsToFloat(record[35])
-#define row_dynatemp_low uintBitsToFloat(record[36])
-#define row_dynatemp_span uintBitsToFloat(record[37])
-#define row_dynatemp_exponent uintBitsToFloat(record[38])
-#define row_sigmas uintBitsToFloat(record[39])
-#define row_top_k record[40]
-#define row_top_p record[41]
-#define row_log_min_p uintBitsToFloat(record[42])
-#define row_typical_p record[43]
-#define row_epsilon uintBitsToFloat(record[44])
-#define row_eta uintBitsToFloat(record[45])
-#define row_sqrt_eta uintBitsToFloat(record[46])
-#define row_xtc_probability uintBitsToFloat(record[47])
-#define row_xtc_threshold uintBitsToFloat(record[48])
-#define row_min_keep record[49]
+#define row_rewound progress.z
+#define FIELD_TALLIED 3u
+#define row_tallied progress.w
+#define row_prompt_length record[4]
+#define row_capacity record[5]
+#define row_seed_low record[6]
+#define row_seed_high record[7]
+#define row_flags record[8]
+#define row_logprobs record[9]
+#define row_first_count record[10]
+#define row_stops_at record[11]
+#define row_stop_count record[12]
+#define row_breakers_at record[13]
+#define row_breaker_count record[14]
+#define row_words_at record[15]
+#define row_word_count record[16]
+#define row_allowed_at record[17]
+#define row_touched_at record[18]
+#define row_tally_at record[19]
+#define row_tally_bits record[20]
+#define row_fixed_entries record[21]
+#define row_roster_at record[22]
+#define row_roster_size record[23]
+#define row_history_at record[24]
+#define row_mass_scale uintBitsToFloat(record[25])
+#define row_guidance uintBitsToFloat(record[26])
+#define row_repetition uintBitsToFloat(record[27])
+#define row_inverse_repetition uintBitsToFloat(record[28])
+#define row_log2_repetition uintBitsToFloat(record[29])
+#define row_frequency uintBitsToFloat(record[30])
+#define row_presence uintBitsToFloat(record[31])
+#define row_penalty_window record[32]
+#define row_dry_multiplier uintBitsToFloat(record[33])
+#define row_log2_dry_base uintBitsToFloat(record[34])
+#define row_dry_allowed record[35]
+#define row_dry_window record[36]
+#define row_ngram record[37]
+#define row_min_tokens record[38]
+#define row_scale uintBitsToFloat(record[39])
+#define row_temperature uintBitsToFloat(record[40])
+#define row_dynatemp_low uintBitsToFloat(record[41])
+#define row_dynatemp_span uintBitsToFloat(record[42])
+#define row_dynatemp_exponent uintBitsToFloat(record[43])
+#define row_sigmas uintBitsToFloat(record[44])
+#define row_top_k record[45]
+#define row_top_p record[46]
+#define row_log_min_p uintBitsToFloat(record[47])
+#define row_typical_p record[48]
+#define row_epsilon uintBitsToFloat(record[49])
+#define row_eta uintBitsToFloat(record[50])
+#define row_sqrt_eta uintBitsToFloat(record[51])
+#define row_xtc_probability uintBitsToFloat(record[52])
+#define row_xtc_threshold uintBitsToFloat(record[53])
+#define row_min_keep record[54]
 #define NO_TOKEN ALL_BITS
 
 SHARED uint record[RECORD_WORDS];
 uint block;  // where the sequence begins in `state`
+bool holding;  // min_tokens bans the stop tokens
+uvec4 progress;  // the fields that kernels change
 
 DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
@@ -521,11 +553,26 @@ DEVICE uint draft_index() { return group_z(); }
 DEVICE uint logit_row() { return group_y() * positions + group_z(); }
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
-// A collective, which must come before any use of the row_ fields.
+// Sorted rows lie in scratch, two ranks to a quad.
+DEVICE uvec2 stored_rank(uint run_at, uint i) {
+    uint at = scratch_at() + run_at + 2u * i;
+    return uvec2(scratch[at], scratch[at + 1u]);
+}
+
+// Where each tile's mass lies, in a row's scratch, once the row is sorted.
+DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
+
+// A collective, which must come before any use of the row_ fields. Only the host writes what it reads,
+// so it need not await the previous kernel.
 DEVICE void open_row() {
     block = blocks[blocks_at + group_y()];
     if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
     barrier();
+}
+
+DEVICE void await_progress() {
+    await_previous();
+    progress = state_quads[block >> 2];
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
@@ -574,10 +621,15 @@ DEVICE uint home_slot(uint column, uint bits) { return column * HASH_MULTIPLIER 
 DEVICE uint next_slot(uint slot, uint bits) { return (slot + 1u) & ((1u << bits) - 1u); }
 DEVICE uint tally_word(uint slot) { return block + row_tally_at + 4u * slot; }
 
+#define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
+
+// The roster lists the tally's entries, each as (column, slot).
+DEVICE uint roster_word(uint i) { return block + row_roster_at + 2u * i; }
+
 // (column + 1, count in the window, count among accepted tokens, bias), or zeros.
-DEVICE uvec4 tally_of(uint column) {
-    uvec4 entry = uvec4(0u, 0u, 0u, 0u);
-    bool searching = row_touched_at != 0u;
+DEVICE uvec4 tally_of(uint column, bool touched) {
+    uvec4 entry = NO_ENTRY;
+    bool searching = touched;
     for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
         entry = state_quads[tally_word(slot) >> 2];
         searching = entry.x != 0u && entry.x != column + 1u;
@@ -585,30 +637,45 @@ DEVICE uvec4 tally_of(uint column) {
     return entry;
 }
 
-DEVICE void tally(uint token, uint place, uint change) {
+// `alone` says that no other thread is tallying.
+DEVICE void tally(uint token, uint place, uint change, bool alone) {
     uint column = token - vocab_start;
     if (column >= vocab) return;
-    uint slot = home_slot(column, row_tally_bits);
+    uint slot = home_slot(column, row_tally_bits), owner;
     while (true) {
-        uint owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
+        owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
         if (owner == 0u || owner == column + 1u) break;
         slot = next_slot(slot, row_tally_bits);
     }
     atomicAdd(state[tally_word(slot) + 1u], change);
     if (place >= row_prompt_length) atomicAdd(state[tally_word(slot) + 2u], change);
+    if (owner != 0u) return;
+    uint listed = row_tallied;
+    if (alone) state[block + FIELD_TALLIED] = listed + 1u; else listed = atomicAdd(state[block + FIELD_TALLIED], 1u);
+    state[roster_word(listed)] = column;
+    state[roster_word(listed) + 1u] = slot;
     atomicOr(state[block + row_touched_at + (column >> 5)], 1u << (column & 31u));
 }
 
-// Takes the tally from one history length to another, as worker `worker` of `workers`.
-DEVICE void move_window(uint from, uint to, uint worker, uint workers) {
+// Takes the tally from one history length to another. By the whole workgroup.
+DEVICE void move_window(uint from, uint to) {
     if (row_penalty_window == 0u) return;
     uint shorter = min(from, to), longer = max(from, to);
     uint early = window_start(shorter, row_penalty_window), late = window_start(longer, row_penalty_window);
     uint entering_at = max(shorter, late), entering = longer - entering_at, leaving = min(late, shorter) - early;
-    for (uint i = worker; i < entering + leaving; i += workers) {
+    for (uint i = thread_id(); i < entering + leaving; i += WORKGROUP_SIZE) {
         uint place = i < entering ? entering_at + i : early + (i - entering);
-        tally(stored_token(place), place, (i < entering) == (from < to) ? 1u : ALL_BITS);
+        tally(stored_token(place), place, (i < entering) == (from < to) ? 1u : ALL_BITS, false);
     }
+}
+
+// The same for one new token, by one thread.
+DEVICE void slide_window(uint token) {
+    if (row_penalty_window == 0u) return;
+    uint oldest = row_length - row_penalty_window;
+    uint leaving = row_length >= row_penalty_window ? stored_token(oldest) : NO_TOKEN;
+    tally(token, row_length, 1u, true);
+    tally(leaving, oldest, ALL_BITS, true);
 }
 
 // Marks are what the mark kernel found for this step: a bitmap, then a hash table of
@@ -646,8 +713,6 @@ DEVICE uint mark_of(uint column) {
 
 struct Values { uint bits[HELD]; };
 
-bool holding;  // min_tokens bans the stop tokens
-
 DEVICE uint column_at(uint pack, uint i) { return (pack + (i / PACK) * chunks) * PACK + i % PACK; }
 
 // Registers cannot be indexed by a variable.
@@ -662,6 +727,13 @@ DEVICE uint half_of(uint word, uint element) { return (element & 1u) != 0u ? wor
 
 // Only prepare, which reads everything, is compiled for each type.
 DEVICE uint logit_type() { return DTYPE == ANY_DTYPE ? options / OPTION_FLOAT16 & 3u : DTYPE; }
+
+DEVICE uint one_of_logits(uint column) {
+    bool halves = logit_type() != FLOAT32;
+    uint at = logits_at + logit_row() * logits_stride + column;
+    uint word = logits[halves ? at >> 1 : at], bits = halves ? half_of(word, at) : word;
+    return logit_type() == FLOAT16 ? widen_half(bits >> 16) : bits;
+}
 
 DEVICE Values load_logits(uint pack) {
     Values values;
@@ -694,6 +766,13 @@ DEVICE Values load_logits(uint pack) {
         UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = widen_half(values.bits[i] >> 16);
     }
     return values;
+}
+
+DEVICE uint one_of_unconditional(uint column) {
+    bool halves = logit_type() != FLOAT32;
+    uint at = unconditional_at + logit_row() * unconditional_stride + column;
+    uint word = unconditional[halves ? at >> 1 : at], bits = halves ? half_of(word, at) : word;
+    return logit_type() == FLOAT16 ? widen_half(bits >> 16) : bits;
 }
 
 DEVICE Values load_unconditional(uint pack) {
@@ -742,37 +821,24 @@ DEVICE bool drop_nans(INOUT(Values) values) {
 
 DEVICE uint clamped_pack(uint pack, uint j) { return min(pack + j * chunks, (vocab - 1u) / PACK); }
 
-// One bit for each value held, from a bitmap of the vocabulary.
-DEVICE uint mask_bits(uint bitmap, uint pack) {
-    uint bits = 0u;
+DEVICE uint mask_row() { return mask_at + logit_row() * mask_stride; }
+
+// The words of each bitmap that cover the values held. They are loaded ahead of the logits, and used after.
+struct Bitmaps { uint masked[PACKS]; uint allowed[PACKS]; uint touched[PACKS]; uint marked[PACKS]; };
+
+DEVICE Bitmaps load_bitmaps(uint pack) {
+    Bitmaps bitmaps;
     UNROLL for (uint j = 0u; j < PACKS; j++) {
-        uint at = clamped_pack(pack, j);
-        bits |= (mask[bitmap + (at >> 2)] >> (at & 3u) * 8u & 0xffu) << j * PACK;
+        uint word = clamped_pack(pack, j) >> 2;
+        bitmaps.masked[j] = FULL != 0u && has_option(OPTION_MASK_WORDS) ? mask[mask_row() + word] : ALL_BITS;
+        bitmaps.allowed[j] = FULL != 0u && row_allowed_at != 0u ? state[block + row_allowed_at + word] : ALL_BITS;
+        bitmaps.touched[j] = FULL != 0u && row_touched_at != 0u ? state[block + row_touched_at + word] : 0u;
+        bitmaps.marked[j] = FULL != 0u && row_is_marked() ? scratch[marks_bitmap() + word] : 0u;
     }
-    return bits;
+    return bitmaps;
 }
 
-// One bit for each value held, from a bitmap of the vocabulary.
-DEVICE uint state_bits(uint bitmap, uint pack) {
-    uint bits = 0u;
-    UNROLL for (uint j = 0u; j < PACKS; j++) {
-        uint at = clamped_pack(pack, j);
-        bits |= (state[bitmap + (at >> 2)] >> (at & 3u) * 8u & 0xffu) << j * PACK;
-    }
-    return bits;
-}
-
-// One bit for each value held, from a bitmap of the vocabulary.
-DEVICE uint scratch_bits(uint bitmap, uint pack) {
-    uint bits = 0u;
-    UNROLL for (uint j = 0u; j < PACKS; j++) {
-        uint at = clamped_pack(pack, j);
-        bits |= (scratch[bitmap + (at >> 2)] >> (at & 3u) * 8u & 0xffu) << j * PACK;
-    }
-    return bits;
-}
-
-// The same from one bool per token. A pack's eight bytes lie in at most three words.
+// One bit for each value held, from one bool per token. A pack's eight bytes lie in at most three words.
 DEVICE uint bool_mask_bits(uint row, uint pack) {
     uint bits = 0u, last_word = (row + vocab - 1u) >> 2;
     UNROLL for (uint j = 0u; j < PACKS; j++) {
@@ -826,8 +892,7 @@ DEVICE float repeat_penalised(float score, uint length) {
 }
 
 // The rules that reach only a few tokens.
-DEVICE float adjusted(float score, uint column, bool marked) {
-    uvec4 entry = tally_of(column);
+DEVICE float adjusted(float score, uint column, uvec4 entry, bool marked) {
     uvec2 counts = uvec2(entry.y, entry.z);
     uint mark = 0u;
     if (marked) {
@@ -843,15 +908,22 @@ DEVICE float adjusted(float score, uint column, bool marked) {
 
 DEVICE void hold_stops_if_early() { holding = FULL != 0u && row_position() < row_min_tokens; }
 
-// Turns logits into scores.
-DEVICE void apply_rules(INOUT(Values) values, uint pack) {
+// Looking tallied tokens up where they lie would hold up the threads that have many. So prepare gives
+// each a thread, and a chunk, of its own; unless there are more than the planner made room for.
+DEVICE uint count_loose() { return FULL != 0u && row_tallied <= most_loose ? row_tallied : 0u; }
+
+// Turns logits into scores. With `without_loose`, the tallied tokens are left out as if banned.
+DEVICE void apply_rules(INOUT(Values) values, uint pack, Bitmaps bitmaps, bool without_loose) {
     if (FULL == 0u) return;
-    uint allowed = ALL_BITS, touched = 0u, marked = 0u, mask_row = mask_at + logit_row() * mask_stride;
-    if (has_option(OPTION_MASK_WORDS)) allowed = mask_bits(mask_row, pack);
-    if (has_option(OPTION_MASK_BYTES)) allowed = bool_mask_bits(mask_row, pack);
-    if (row_allowed_at != 0u) allowed &= state_bits(block + row_allowed_at, pack);
-    if (row_touched_at != 0u) touched = state_bits(block + row_touched_at, pack);
-    if (row_is_marked()) marked = scratch_bits(marks_bitmap(), pack);
+    uint allowed = 0u, touched = 0u, marked = 0u;
+    UNROLL for (uint j = 0u; j < PACKS; j++) {
+        uint shift = (clamped_pack(pack, j) & 3u) * PACK;
+        allowed |= ((bitmaps.masked[j] & bitmaps.allowed[j]) >> shift & 0xffu) << j * PACK;
+        touched |= (bitmaps.touched[j] >> shift & 0xffu) << j * PACK;
+        marked |= (bitmaps.marked[j] >> shift & 0xffu) << j * PACK;
+    }
+    if (has_option(OPTION_MASK_BYTES)) allowed &= bool_mask_bits(mask_row(), pack);
+    if (without_loose) allowed &= ~touched;
 
     if (row_has(FLAG_GUIDED)) {
         Values base = load_unconditional(pack);
@@ -863,21 +935,44 @@ DEVICE void apply_rules(INOUT(Values) values, uint pack) {
             values.bits[i] = floatBitsToUint(rounded_to_bfloat16(sanitize(values.bits[i])));
     }
     for (uint left = (touched | marked) & allowed; left != 0u; left &= left - 1u) {
-        uint index = lowest_bit(left);
-        float score = adjusted(sanitize(pick(values, index)), column_at(pack, index), (marked >> index & 1u) != 0u);
+        uint index = lowest_bit(left), column = column_at(pack, index);
+        uvec4 entry = tally_of(column, (touched >> index & 1u) != 0u);
+        float score = adjusted(sanitize(pick(values, index)), column, entry, (marked >> index & 1u) != 0u);
         UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = i == index ? floatBitsToUint(score) : values.bits[i];
     }
-    if (allowed != ALL_BITS) {
+    if (allowed != ALL_BITS >> (32u - HELD)) {
         UNROLL for (uint i = 0u; i < HELD; i++) if ((allowed >> i & 1u) == 0u) values.bits[i] = MINUS_INFINITY_BITS;
     }
 }
 
-// Keys, in place of the bits. Raw keys skip the rules.
-DEVICE Values read_keys(uint pack, bool raw) {
+// Raw values skip the rules.
+DEVICE Values read_scores(uint pack, bool raw, bool without_loose) {
+    Bitmaps bitmaps = load_bitmaps(pack);
     Values values = load_logits(pack);
-    if (!raw) apply_rules(values, pack);
+    if (!raw) apply_rules(values, pack, bitmaps, without_loose);
+    return values;
+}
+
+// Keys, in place of the bits.
+DEVICE Values read_keys(uint pack) {
+    Values values = read_scores(pack, false, false);
     UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = key_of(values.bits[i]);
     return values;
+}
+
+// One token's key, from its logit. `entry` is its tally entry if the caller knows it, else zeros.
+DEVICE uint key_from(uint logit, uint column, uvec4 entry) {
+    if (FULL == 0u) return key_of(logit);
+    Bitmaps bitmaps = load_bitmaps(column / PACK);
+    uint bit = 1u << (column & 31u), byte_at = mask_row() + column;
+    bool allowed = (bitmaps.masked[0] & bitmaps.allowed[0] & bit) != 0u, marked = (bitmaps.marked[0] & bit) != 0u;
+    if (has_option(OPTION_MASK_BYTES)) allowed = allowed && (mask[byte_at >> 2] >> (byte_at & 3u) * 8u & 1u) != 0u;
+    float score = sanitize(logit);
+    if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(column)));
+    if (row_has(FLAG_ROUNDED)) score = rounded_to_bfloat16(score);
+    if (entry.x == 0u) entry = tally_of(column, (bitmaps.touched[0] & bit) != 0u);
+    if (entry.x != 0u || marked) score = adjusted(score, column, entry, marked);
+    return allowed ? key_of(floatBitsToUint(score)) : 0u;
 }
 // The tokens still in the running: an interval of ranks, and a scale. It mirrors
 // gpusample/reference/survivors.py.
@@ -938,84 +1033,20 @@ DEVICE void resume_survivors() {
     scale = uintBitsToFloat(summary(SUMMARY_SCALE));
     holding = summary(SUMMARY_HOLDING) != 0u;
 }
-// Up to CAPACITY ranks in shared memory, and a bitonic network that sorts them, first in rank first.
-
-SHARED uvec2 tile[CAPACITY];
-
-// Spreads the network's strides over the banks.
-DEVICE uint tile_slot(uint i) { return i ^ (i >> 3 & 15u); }
-
-// A collective over the first `count` ranks, a power of two from 8 up. Needs a barrier before it.
-// A thread holds eight ranks, so it does three of the network's stages between barriers.
-DEVICE void sort_tile(uint count) {
-    for (uint run_bits = 1u; 1u << run_bits <= count; run_bits++) {
-        for (uint bits_left = run_bits; bits_left != 0u;) {
-            uint low = max(bits_left, 3u) - 3u;
-            for (uint worker = thread_id(); worker < count >> 3; worker += WORKGROUP_SIZE) {
-                uint first = (worker >> low << low + 3u) | (worker & ((1u << low) - 1u));
-                uvec2 ranks[8];
-                UNROLL for (uint i = 0u; i < 8u; i++) ranks[i] = tile[tile_slot(first | i << low)];
-                if (low + 2u < bits_left) {
-                    UNROLL for (uint i = 0u; i < 8u; i++) {
-                        if ((i & 4u) != 0u) continue;
-                        uvec2 a = ranks[i], b = ranks[i | 4u];
-                        bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
-                        ranks[i] = swapped ? b : a;
-                        ranks[i | 4u] = swapped ? a : b;
-                    }
-                }
-                if (low + 1u < bits_left) {
-                    UNROLL for (uint i = 0u; i < 8u; i++) {
-                        if ((i & 2u) != 0u) continue;
-                        uvec2 a = ranks[i], b = ranks[i | 2u];
-                        bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
-                        ranks[i] = swapped ? b : a;
-                        ranks[i | 2u] = swapped ? a : b;
-                    }
-                }
-                if (low + 0u < bits_left) {
-                    UNROLL for (uint i = 0u; i < 8u; i++) {
-                        if ((i & 1u) != 0u) continue;
-                        uvec2 a = ranks[i], b = ranks[i | 1u];
-                        bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
-                        ranks[i] = swapped ? b : a;
-                        ranks[i | 1u] = swapped ? a : b;
-                    }
-                }
-                UNROLL for (uint i = 0u; i < 8u; i++) tile[tile_slot(first | i << low)] = ranks[i];
-            }
-            barrier();
-            bits_left = low;
-        }
-    }
-}
-
-// Sorted rows lie in scratch, two ranks to a quad.
-DEVICE uvec2 stored_rank(uint run_at, uint i) {
-    uint at = scratch_at() + run_at + 2u * i;
-    return uvec2(scratch[at], scratch[at + 1u]);
-}
-
-// Needs a barrier before it.
-DEVICE void store_tile(uint run_at) {
-    for (uint i = 2u * thread_id(); i < CAPACITY; i += 2u * WORKGROUP_SIZE) {
-        uvec2 a = tile[tile_slot(i)], b = tile[tile_slot(i + 1u)];
-        scratch_quads[(scratch_at() + run_at + 2u * (group_x() * CAPACITY + i)) >> 2] = uvec4(a.x, a.y, b.x, b.y);
-    }
-}
 // Where queries find tokens: sorted (candidates in shared memory, or the whole sorted row), or else in
 // the raw row, of which only the chunks that reach a bound are read. Every function with a barrier is
-// a collective. No bound affects a result: the candidates are always all the tokens down to some rank.
+// a collective of the workgroup.
 
-#define CHUNKS_AT_ONCE 10u
+#define CHUNKS_AT_ONCE 12u
 #define NO_BOUND ALL_BITS
 
+SHARED uvec2 candidates[CAPACITY];
 SHARED uint chunk_list[CAPACITY];
-SHARED uint histogram[2u * WORKGROUP_SIZE];
 SHARED uint counters[2];
 
 bool reading_raw;   // logits as read, not scores
 uint maxima;        // where each chunk's best key lies in scratch
+uint chunk_count;   // with the loose tokens
 uint own_best;      // of this thread's chunks
 uint listed_count;
 uint listed_bound;  // the list has every chunk that reaches this key
@@ -1025,17 +1056,16 @@ uvec2 ranked_last;  // every survivor down to this rank is among the sorted ones
 uvec2 overflowed;   // the tokens down to this rank are too many for shared memory
 uvec2 counted;      // the counters only grow, which saves a barrier to reset them
 
-// Needs a barrier after it. Between uses the histogram is all zeros.
-DEVICE void clear_source() {
-    histogram[thread_id()] = 0u;
-    histogram[WORKGROUP_SIZE + thread_id()] = 0u;
+// Needs a barrier after it.
+DEVICE void clear_counters() {
     if (thread_id() < 2u) counters[thread_id()] = 0u;
     counted = WIDE_ZERO;
 }
 
-DEVICE void open_source(bool raw, bool sorted) {
+DEVICE void open_source(bool raw, bool sorted, uint loose) {
     reading_raw = raw;
     maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
+    chunk_count = chunks + loose;
     listed_count = 0u;
     listed_bound = NO_BOUND;
     whole_row = sorted;
@@ -1044,50 +1074,63 @@ DEVICE void open_source(bool raw, bool sorted) {
     overflowed = WIDE_ZERO;
 }
 
+DEVICE bool is_ranked(uvec2 last) { return !wide_less(last, ranked_last); }
+DEVICE uvec2 candidate(uint i) { return candidates[i]; }
+DEVICE uvec2 ranked(uint i) { return whole_row ? stored_rank(sorted_at, i) : candidates[i]; }
+
+struct ChunkWords { uint word[CHUNKS_AT_ONCE]; };
+
+DEVICE ChunkWords chunk_words(uint array, uint first_chunk) {
+    ChunkWords words;
+    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+        bool present = turn * WORKGROUP_SIZE < chunk_count - first_chunk;
+        words.word[turn] = present ? scratch_ahead(array + first_chunk, turn * WORKGROUP_SIZE) : 0u;
+    }
+    return words;
+}
+
 DEVICE uint own_maximum(uint array) {
     uint most = 0u;
-    for (uint first_chunk = thread_id(); first_chunk < chunks; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
-        uint key_words[CHUNKS_AT_ONCE];
+    for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+        ChunkWords key_words = chunk_words(array, first_chunk);
         UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-            uint chunk = first_chunk + turn * WORKGROUP_SIZE;
-            key_words[turn] = chunk < chunks ? scratch[array + chunk] : 0u;
-        }
-        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-            uint chunk = first_chunk + turn * WORKGROUP_SIZE;
-            uint key = key_words[turn];
+            uint key = key_words.word[turn];
             most = max(most, key);
         }
     }
     return most;
 }
 
-DEVICE bool is_ranked(uvec2 last) { return !wide_less(last, ranked_last); }
-DEVICE uvec2 ranked(uint i) { return whole_row ? stored_rank(sorted_at, i) : tile[tile_slot(i)]; }
+// Lists the chunks of this thread's lot whose bits are set, and clears the bits.
+DEVICE void list_lot(uint first_chunk, INOUT(uint) reaching) {
+    for (; reaching != 0u; reaching &= reaching - 1u) {
+        uint slot = atomicAdd(counters[0], 1u) - counted.x;
+        if (slot < CAPACITY) chunk_list[slot] = first_chunk + lowest_bit(reaching) * WORKGROUP_SIZE;
+    }
+}
 
 // Lists the chunks whose key in `array` reaches the bound. `own_most` is own_maximum(array).
+// If they fit, a barrier must come before the next call.
 DEVICE void list_chunks(uint array, uint own_most, uint bound) {
-    barrier();  // the last list is no longer read
     if (own_most >= bound) {
-        for (uint first_chunk = thread_id(); first_chunk < chunks; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
-            uint key_words[CHUNKS_AT_ONCE];
+        uint reaching = 0u;
+        for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+            ChunkWords key_words = chunk_words(array, first_chunk);
             UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-                uint chunk = first_chunk + turn * WORKGROUP_SIZE;
-                key_words[turn] = chunk < chunks ? scratch[array + chunk] : 0u;
+                uint key = key_words.word[turn];
+                if (key >= bound) reaching |= 1u << turn;
             }
-            UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-                uint chunk = first_chunk + turn * WORKGROUP_SIZE;
-                uint key = key_words[turn];
-                if (key >= bound) {
-                    uint slot = atomicAdd(counters[0], 1u) - counted.x;
-                    if (slot < CAPACITY) chunk_list[slot] = chunk;
-                }
-            }
+            list_lot(first_chunk, reaching);
         }
     }
     barrier();
     listed_count = counters[0] - counted.x;
     counted.x += listed_count;
-    listed_bound = listed_count <= CAPACITY ? bound : NO_BOUND;
+    listed_bound = bound;
+    if (listed_count > CAPACITY) {
+        listed_bound = NO_BOUND;
+        barrier();
+    }
 }
 
 struct Sweep { bool listed; uint begin; uint end; };
@@ -1104,74 +1147,186 @@ DEVICE Sweep sweep_over(Span span) {
     return sweep;
 }
 
-DEVICE uint pack_of(Sweep sweep, uint item) {
-    return sweep.listed ? chunk_list[item >> chunk_shift] + (item & ((1u << chunk_shift) - 1u)) * chunks : item;
+DEVICE bool is_loose(uint chunk) { return FULL != 0u && chunk >= chunks; }
+DEVICE uint loose_column(uint chunk) { return state[roster_word(chunk - chunks)]; }
+
+struct Pack { uint column; Values scores; };
+
+DEVICE Pack read_item(Sweep sweep, uint item) {
+    uint chunk = 0u, part = item & ((1u << chunk_shift) - 1u);
+    if (sweep.listed) chunk = chunk_list[item >> chunk_shift];
+    uint index = sweep.listed ? chunk + part * chunks : item;
+    // A loose token's loads go first, so that they overlap those of its neighbours' packs.
+    uint column = is_loose(chunk) ? loose_column(chunk) : 0u, key = is_loose(chunk) ? scratch[maxima + chunk] : 0u;
+    Pack pack;
+    pack.column = index * PACK;
+    pack.scores = read_scores(index, reading_raw, sweep.listed && chunk_count != chunks);
+    if (is_loose(chunk)) {
+        pack.column = column;
+        UNROLL for (uint i = 0u; i < PACK; i++) pack.scores.bits[i] = MINUS_INFINITY_BITS;
+        if (part == 0u) pack.scores.bits[0] = floatBitsToUint(score_of(key));
+    }
+    return pack;
+}
+
+DEVICE uvec2 rank_in(Pack pack, uint i) { return rank_of(key_of(pick(pack.scores, i)), pack.column + i); }
+
+// A bit for each token whose score does not rule it out of the span.
+DEVICE uint near_span(Pack pack, Span span) {
+    float least = least_logit(span.last.y), beyond = least_logit(span.first.y + 1u);
+    uint near = 0u;
+    UNROLL for (uint i = 0u; i < PACK; i++) {
+        float score = uintBitsToFloat(pack.scores.bits[i]);
+        if (score >= least && (score < beyond || span.first.y >= INFINITE_KEY)) near |= 1u << i;
+    }
+    return near;
+}
+
+DEVICE bool is_run(Pack pack, Span span) {
+    uint differences = 0u;
+    UNROLL for (uint i = 1u; i < PACK; i++) differences |= pack.scores.bits[i] ^ pack.scores.bits[0];
+    if (differences != 0u) return false;
+    uvec2 first = rank_in(pack, 0u);
+    return holds(span, first) && holds(span, uvec2(first.x - (PACK - 1u), first.y));
+}
+// Finding the few tokens that can matter: a bound from the chunks' maxima, then every token that reaches
+// it, sorted in shared memory. Every function with a barrier is a collective of the workgroup.
+
+#define UNBUCKETED 128u  // up to this many candidates are each compared with all the others
+#define RANKS_EACH 4u    // CAPACITY is at most this many workgroups
+
+SHARED uint histogram[2u * WORKGROUP_SIZE];  // all zeros between uses
+SHARED uvec4 crossing_point;
+
+// Needs a barrier after it.
+DEVICE void clear_histogram() {
+    histogram[thread_id()] = 0u;
+    histogram[WORKGROUP_SIZE + thread_id()] = 0u;
 }
 
 DEVICE void histogram_add(uint bin, uvec2 weight) {
-    uint before = atomicAdd(histogram[bin], weight.x);
+    uint before = weight.x != 0u ? atomicAdd(histogram[bin], weight.x) : 0u;
     uint high = weight.y + uint(before + weight.x < before);
     if (high != 0u) atomicAdd(histogram[WORKGROUP_SIZE + bin], high);
 }
 
-// The bin, in payload.x, at which the histogram's running sum reaches the target. Clears it.
+struct Crossing { bool found; uint bin; uvec2 ahead; };
+
+// The bin at which the histogram's running sum reaches the target, and the sum ahead of it. Clears it.
 DEVICE Crossing histogram_crossing(uvec2 target) {
     barrier();
     uvec2 weight = uvec2(histogram[thread_id()], histogram[WORKGROUP_SIZE + thread_id()]);
-    histogram[thread_id()] = 0u;
-    histogram[WORKGROUP_SIZE + thread_id()] = 0u;
-    return workgroup_crossing(weight, target, uvec2(thread_id(), 0u));
+    clear_histogram();
+    Scan scan = workgroup_scan(weight);
+    if (wide_less(scan.ahead, target) && !wide_less(wide_add(scan.ahead, weight), target))
+        crossing_point = uvec4(scan.ahead.x, scan.ahead.y, thread_id(), 0u);
+    barrier();
+    Crossing crossing;
+    crossing.found = !wide_less(scan.total, target);
+    crossing.bin = crossing_point.z;
+    crossing.ahead = uvec2(crossing_point.x, crossing_point.y);
+    return crossing;
 }
 
-// Bins of 1 + the distance from the best score: eight octaves, each cut evenly.
-DEVICE uint distance_bin_shift() { return 27u - bit_length(WORKGROUP_SIZE); }
+// Bins of 1 + a distance: eight octaves, each cut evenly. Rounding never moves one to a nearer bin.
+DEVICE uint bin_shift() { return 27u - bit_length(WORKGROUP_SIZE); }
+DEVICE uint bin_of(float distance) {
+    return min((floatBitsToUint(add(distance, 1.0f)) - floatBitsToUint(1.0f)) >> bin_shift(), WORKGROUP_SIZE - 1u);
+}
+DEVICE bool may_survive(uint key) { return key - 1u < best_key; }
+DEVICE uint bin_below_best(uint key) { return bin_of(sub(score_of(best_key), score_of(key))); }
 
-DEVICE void count_maximum(uint key, bool by_mass) {
-    if (key == 0u || key > best_key) return;
-    uint steps = floatBitsToUint(score_of(best_key) - score_of(key) + 1.0f) - floatBitsToUint(1.0f);
-    histogram_add(min(steps >> distance_bin_shift(), WORKGROUP_SIZE - 1u), by_mass ? mass_of(key) : uvec2(1u, 0u));
+// A key that everything down to this bin reaches.
+DEVICE uint bound_below(uint bin) {
+    float edge = sub(uintBitsToFloat(floatBitsToUint(1.0f) + ((bin + 1u) << bin_shift())), 1.0f);
+    return bin + 1u == WORKGROUP_SIZE ? LOWEST_KEY : ordered(sub(score_of(best_key), edge)) - 2u;
 }
 
-// A key down to which the chunks' maxima alone have the target's count or mass.
-DEVICE uint bound_for(uvec2 target, bool by_mass) {
-    if (!by_mass && target.x == 1u) return best_key;
-    if (!by_mass && target.x <= WORKGROUP_SIZE / 2u) {
-        count_maximum(own_best, false);
+// A key that at least `count` tokens reach, if there are so many.
+DEVICE uint bound_for_count(uint count) {
+    if (count == 1u) return best_key;
+    if (count <= WORKGROUP_SIZE / 2u) {
+        if (may_survive(own_best)) atomicAdd(histogram[bin_below_best(own_best)], 1u);
     } else {
-        for (uint chunk = thread_id(); chunk < chunks; chunk += WORKGROUP_SIZE)
-            count_maximum(scratch[maxima + chunk], by_mass);
+        for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+            ChunkWords key_words = chunk_words(maxima, first_chunk);
+            UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+                uint key = key_words.word[turn];
+                if (may_survive(key)) atomicAdd(histogram[bin_below_best(key)], 1u);
+            }
+        }
     }
-    Crossing crossing = histogram_crossing(target);
-    uint next_bin = crossing.payload.x + 1u;
-    if (!crossing.found || next_bin == WORKGROUP_SIZE) return LOWEST_KEY;
-    float edge = uintBitsToFloat(floatBitsToUint(1.0f) + (next_bin << distance_bin_shift())) - 1.0f;
-    return ordered(score_of(best_key) - edge) - 2u;
+    barrier();
+    uint size = histogram[thread_id()];
+    histogram[thread_id()] = 0u;
+    uint ahead = workgroup_count_ahead(size);
+    if (ahead < count && (ahead + size >= count || thread_id() == WORKGROUP_SIZE - 1u))
+        crossing_point.x = bound_below(thread_id());
+    barrier();
+    return crossing_point.x;
 }
 
-// A few candidates are placed by counting those ahead of each, with several threads to a candidate.
+// A key down to which the chunks' maxima alone have this mass.
+DEVICE uint bound_for_mass(uvec2 mass) {
+    for (uint chunk = thread_id(); chunk < chunk_count; chunk += WORKGROUP_SIZE) {
+        uint key = scratch[maxima + chunk];
+        if (may_survive(key)) histogram_add(bin_below_best(key), mass_of(key));
+    }
+    Crossing crossing = histogram_crossing(mass);
+    return crossing.found ? bound_below(crossing.bin) : LOWEST_KEY;
+}
+
+// Where a rank belongs among the candidates from `begin` to `end`.
+DEVICE uint place_among(uvec2 rank, uint begin, uint end) {
+    uint place = begin;
+    for (uint i = begin; i < end; i++) place += uint(wide_less(rank, candidates[i]));
+    return place;
+}
+
+// Deals the candidates into buckets, which are narrowest at the bound, where tokens crowd, and then
+// places each within its bucket.
+DEVICE void sort_by_buckets() {
+    float lowest = ranked_last.y == LOWEST_KEY ? score_of(best_key) - 40.0f : score_of(ranked_last.y);
+    uvec2 ranks[RANKS_EACH];
+    uint buckets[RANKS_EACH], places[RANKS_EACH];
+    UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
+        if (thread_id() + j * WORKGROUP_SIZE >= ranked_count) continue;
+        ranks[j] = candidates[thread_id() + j * WORKGROUP_SIZE];
+        buckets[j] = WORKGROUP_SIZE - 1u - bin_of(mul(max(sub(score_of(ranks[j].y), lowest), 0.0f), 4.0f));
+        places[j] = atomicAdd(histogram[buckets[j]], 1u);
+    }
+    barrier();
+    histogram[WORKGROUP_SIZE + thread_id()] = workgroup_count_ahead(histogram[thread_id()]);
+    barrier();
+    UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
+        if (thread_id() + j * WORKGROUP_SIZE >= ranked_count) continue;
+        candidates[histogram[WORKGROUP_SIZE + buckets[j]] + places[j]] = ranks[j];
+    }
+    barrier();
+    UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
+        if (thread_id() + j * WORKGROUP_SIZE >= ranked_count) continue;
+        uint begin = histogram[WORKGROUP_SIZE + buckets[j]];
+        places[j] = place_among(ranks[j], begin, begin + histogram[buckets[j]]);
+    }
+    barrier();
+    clear_histogram();
+    UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
+        if (thread_id() + j * WORKGROUP_SIZE >= ranked_count) continue;
+        candidates[places[j]] = ranks[j];
+    }
+    barrier();
+}
+
 DEVICE void sort_candidates() {
-    if (ranked_count < 2u) return;
-    uint bits = bit_length(ranked_count - 1u), padded = 1u << bits;
-    if (padded > WORKGROUP_SIZE / 2u) {
-        for (uint i = ranked_count + thread_id(); i < padded; i += WORKGROUP_SIZE) tile[tile_slot(i)] = WIDE_ZERO;
+    if (ranked_count > UNBUCKETED) {
+        sort_by_buckets();
+    } else if (ranked_count > 1u) {
+        uvec2 rank = candidates[thread_id()];
+        uint place = thread_id() < ranked_count ? place_among(rank, 0u, ranked_count) : 0u;
         barrier();
-        sort_tile(padded);
-        return;
+        if (thread_id() < ranked_count) candidates[place] = rank;
+        barrier();
     }
-    uint mine = thread_id() & (padded - 1u), ahead = 0u;
-    uvec2 rank = WIDE_ZERO;
-    if (mine < ranked_count) {
-        rank = tile[tile_slot(mine)];
-        for (uint i = thread_id() >> bits; i < ranked_count; i += WORKGROUP_SIZE >> bits)
-            ahead += uint(wide_less(rank, tile[tile_slot(i)]));
-        if (ahead != 0u) atomicAdd(histogram[mine], ahead);
-    }
-    barrier();
-    if (thread_id() < ranked_count) {
-        tile[tile_slot(histogram[mine])] = rank;
-        histogram[mine] = 0u;
-    }
-    barrier();
 }
 
 // Tries to make the survivors down to `last` the sorted candidates. Unless told that they fit, it
@@ -1185,15 +1340,15 @@ DEVICE void narrow(uvec2 last, bool they_fit) {
     }
     Span span = span_of(kept.first, last);
     Sweep sweep = sweep_over(span);
-    uint slot = 0u;
-    for (uint item = sweep.begin + thread_id(); item < sweep.end && slot <= CAPACITY; item += WORKGROUP_SIZE) {
-        uint pack = pack_of(sweep, item), members = 0u;
-        Values keys = read_keys(pack, reading_raw);
-        UNROLL for (uint i = 0u; i < PACK; i++) members |= uint(holds(span, rank_of(keys.bits[i], pack * PACK + i))) << i;
-        for (; members != 0u; members &= members - 1u) {
-            uint i = lowest_bit(members);
-            slot = atomicAdd(counters[1], 1u) - counted.y;
-            if (slot < CAPACITY) tile[tile_slot(slot)] = rank_of(pick(keys, i), pack * PACK + i);
+    for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
+        Pack pack = read_item(sweep, item);
+        uint run = false && is_run(pack, span) ? PACK : 1u;
+        for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
+            uvec2 rank = rank_in(pack, lowest_bit(left));
+            if (holds(span, rank)) {
+                uint slot = atomicAdd(counters[1], 1u) - counted.y;
+                if (slot < CAPACITY) candidates[slot] = rank; else sweep.end = 0u;
+            }
         }
     }
     barrier();
@@ -1205,7 +1360,8 @@ DEVICE void narrow(uvec2 last, bool they_fit) {
     if (!fits) overflowed = last;
     sort_candidates();
 }
-// The two questions that filters ask, over any source. Both are collectives.
+// The two questions that filters ask, over any source. Both are collectives: of the workgroup, or
+// of a subgroup that has every survivor among the candidates.
 
 #define STEP_COUNT 256u
 #define STEP_MASS 512u
@@ -1215,7 +1371,6 @@ DEVICE void narrow(uvec2 last, bool they_fit) {
 #define STEP_NEAR 8192u
 #define STEP_PROPOSED 16384u
 #define STEP_COMMIT 32768u
-#define STEP_NUCLEUS 65536u
 #define SPREAD_BITS 20u
 
 struct Totals {
@@ -1238,19 +1393,21 @@ DEVICE uint spread_exponent() {
     return min(SPREAD_BITS + 253u - (floatBitsToUint(gap_to(kept.last.y)) >> 23), 253u);
 }
 
-DEVICE void add_to_totals(INOUT(Totals) totals, uvec2 rank, uint wanted, uint least_nearness) {
+DEVICE uvec2 end_of_run(uvec2 first, uint run) { return uvec2(first.x - (run - 1u), first.y); }
+
+DEVICE void add_to_totals(INOUT(Totals) totals, uvec2 rank, uint run, uint wanted, uint least_nearness) {
     if ((wanted & STEP_NEAR) != 0u && nearness_of(rank.y) < least_nearness) return;
-    totals.count++;
+    totals.count += run;
     if ((wanted & STEP_MASS) != 0u) {
         float z = z_of(rank.y), weight = exact_exp(z);
-        totals.mass = wide_add(totals.mass, to_fixed(weight));
-        if ((wanted & STEP_DEPTH) != 0u) totals.depth = wide_add(totals.depth, to_fixed(mul(weight, -z)));
+        totals.mass = wide_add(totals.mass, wide_times(to_fixed(weight), run));
+        if ((wanted & STEP_DEPTH) != 0u) totals.depth = wide_add(totals.depth, wide_times(to_fixed(mul(weight, -z)), run));
     } else if ((wanted & STEP_SPREAD) != 0u) {
         uint steps = uint(add(saturate(mul(gap_to(rank.y), uintBitsToFloat(spread_exponent() << 23))), 0.5f));
-        totals.depth = wide_add(totals.depth, uvec2(steps, 0u));
-        totals.squares = wide_add(totals.squares, wide_product(steps, steps));
+        totals.depth = wide_add(totals.depth, uvec2(steps * run, 0u));
+        totals.squares = wide_add(totals.squares, wide_product(steps, steps * run));
     } else {
-        totals.ends = span_of(wide_max(totals.ends.first, rank), wide_min(totals.ends.last, rank));
+        totals.ends = span_of(wide_max(totals.ends.first, rank), wide_min(totals.ends.last, end_of_run(rank, run)));
     }
 }
 
@@ -1262,25 +1419,43 @@ DEVICE Totals no_totals() {
     return totals;
 }
 
+// Whether the last merge has summed, tile by tile, just what is wanted.
+DEVICE bool tiles_have(Span span, uint wanted) {
+    bool everything = wide_equal(span.first, WIDE_MOST) && wide_equal(span.last, down_to(LOWEST_KEY));
+    bool mass_only = (wanted & (STEP_COUNT | STEP_MASS | STEP_DEPTH)) == STEP_MASS;
+    return whole_row && vocab > run_length && everything && mass_only && scale == row_mass_scale;
+}
+
+DEVICE uvec2 sum_of_tiles() {
+    uvec2 mass = WIDE_ZERO;
+    for (uint i = thread_id(); i * run_length < vocab; i += WORKGROUP_SIZE)
+        mass = wide_add(mass, stored_rank(tile_masses_at(), i));
+    return workgroup_sum(mass);
+}
+
 // `wanted` has STEP_ bits, with at most one of MASS, SPREAD and ENDS.
-DEVICE Totals totals_of(Span span, uint wanted, uint least_nearness) {
+DEVICE Totals workgroup_totals(Span span, uint wanted, uint least_nearness) {
     Totals totals = no_totals();
+    if (tiles_have(span, wanted)) {
+        totals.mass = sum_of_tiles();
+        return totals;
+    }
     if (is_ranked(span.last)) {
-        for (uint i = thread_id(); i < ranked_count; i += WORKGROUP_SIZE) {
+        for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
             uvec2 rank = ranked(i);
             if (wide_less(rank, span.last)) break;
             if (wide_less(span.first, rank)) continue;
-            add_to_totals(totals, rank, wanted, least_nearness);
+            add_to_totals(totals, rank, run, wanted, least_nearness);
         }
     } else {
         Sweep sweep = sweep_over(span);
         for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
-            uint pack = pack_of(sweep, item);
-            Values keys = read_keys(pack, reading_raw);
-            UNROLL for (uint i = 0u; i < PACK; i++) {
-                uvec2 rank = rank_of(keys.bits[i], pack * PACK + i);
+            Pack pack = read_item(sweep, item);
+            uint run = true && is_run(pack, span) ? PACK : 1u;
+            for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
+                uvec2 rank = rank_in(pack, lowest_bit(left));
                 if (holds(span, rank)) {
-                    add_to_totals(totals, rank, wanted, least_nearness);
+                    add_to_totals(totals, rank, run, wanted, least_nearness);
                 }
             }
         }
@@ -1292,6 +1467,26 @@ DEVICE Totals totals_of(Span span, uint wanted, uint least_nearness) {
     if ((wanted & STEP_ENDS) != 0u) {
         totals.ends.first = workgroup_max(totals.ends.first);
         totals.ends.last = wide_not(workgroup_max(wide_not(totals.ends.last)));
+    }
+    return totals;
+}
+
+// `wanted` has STEP_ bits, with at most one of MASS, SPREAD and ENDS.
+DEVICE Totals subgroup_totals(Span span, uint wanted, uint least_nearness) {
+    Totals totals = no_totals();
+    for (uint i = lane_id(), run = 1u; i < ranked_count; i += subgroup_width()) {
+        uvec2 rank = candidate(i);
+        if (wide_less(rank, span.last)) break;
+        if (wide_less(span.first, rank)) continue;
+        add_to_totals(totals, rank, run, wanted, least_nearness);
+    }
+    if ((wanted & STEP_COUNT) != 0u) totals.count = subgroup_sum(uvec2(totals.count, 0u)).x;
+    if ((wanted & STEP_MASS) != 0u) totals.mass = subgroup_sum(totals.mass);
+    if ((wanted & (STEP_DEPTH | STEP_SPREAD)) != 0u) totals.depth = subgroup_sum(totals.depth);
+    if ((wanted & STEP_SPREAD) != 0u) totals.squares = subgroup_sum(totals.squares);
+    if ((wanted & STEP_ENDS) != 0u) {
+        totals.ends.first = subgroup_max(totals.ends.first);
+        totals.ends.last = wide_not(subgroup_max(wide_not(totals.ends.last)));
     }
     return totals;
 }
@@ -1325,17 +1520,37 @@ DEVICE Cut cut_at_share(uint order, uvec2 mass, uint fraction) {
 DEVICE uvec2 weight_of(Cut cut, uint key) { return cut.by_mass ? mass_of(key) : uvec2(1u, 0u); }
 
 // The rank at which the sorted tokens reach the target, or zero.
-DEVICE uvec2 scan_ranked(Cut cut) {
+DEVICE uvec2 workgroup_scan_ranked(Cut cut) {
     if (ranked_count == 0u) return WIDE_ZERO;
     if (!cut.by_mass && !wide_less(kept.first, ranked(0u)))
         return cut.target.x <= ranked_count ? ranked(cut.target.x - 1u) : WIDE_ZERO;
-    for (uint first = 0u; first < ranked_count && !wide_less(ranked(first), kept.last); first += WORKGROUP_SIZE) {
-        uvec2 rank = first + thread_id() < ranked_count ? ranked(first + thread_id()) : WIDE_ZERO;
-        uvec2 weight = WIDE_ZERO;
+    for (uint first = 0u; first < ranked_count; first += WORKGROUP_SIZE) {
+        uint i = first + thread_id();
+        uvec2 rank = i < ranked_count ? ranked(i) : WIDE_ZERO, weight = WIDE_ZERO;
         if (holds(kept, rank)) weight = weight_of(cut, rank.y);
-        Crossing crossing = workgroup_crossing(weight, cut.target, rank);
-        if (crossing.found) return crossing.payload;
-        cut.target = wide_sub(cut.target, crossing.ahead);
+        Scan scan = workgroup_scan(weight);
+        if (!wide_less(scan.total, cut.target))
+            return workgroup_max(wide_less(wide_add(scan.ahead, weight), cut.target) ? WIDE_ZERO : rank);
+        if (wide_less(ranked(first), kept.last)) break;
+        cut.target = wide_sub(cut.target, scan.total);
+    }
+    return WIDE_ZERO;
+}
+
+// The rank at which the sorted tokens reach the target, or zero.
+DEVICE uvec2 subgroup_scan_ranked(Cut cut) {
+    if (ranked_count == 0u) return WIDE_ZERO;
+    if (!cut.by_mass && !wide_less(kept.first, candidate(0u)))
+        return cut.target.x <= ranked_count ? candidate(cut.target.x - 1u) : WIDE_ZERO;
+    for (uint first = 0u; first < ranked_count; first += subgroup_width()) {
+        uint i = first + lane_id();
+        uvec2 rank = i < ranked_count ? candidate(i) : WIDE_ZERO, weight = WIDE_ZERO;
+        if (holds(kept, rank)) weight = weight_of(cut, rank.y);
+        Scan scan = subgroup_scan(weight);
+        if (!wide_less(scan.total, cut.target))
+            return subgroup_max(wide_less(wide_add(scan.ahead, weight), cut.target) ? WIDE_ZERO : rank);
+        if (wide_less(candidate(first), kept.last)) break;
+        cut.target = wide_sub(cut.target, scan.total);
     }
     return WIDE_ZERO;
 }
@@ -1346,19 +1561,20 @@ DEVICE uvec2 place_of(Cut cut, uvec2 rank) {
 }
 
 // One thread's share of a pass of radix selection. Neighbours often share a bin, and then an atomic.
-struct Pass { Span range; uint shift; Span seen; uint bin; uvec2 weight; };
+struct Pass { Span range; uvec2 origin; uint shift; Span seen; uint bin; uvec2 weight; };
 
-DEVICE void add_to_pass(INOUT(Pass) pass, Cut cut, uvec2 rank) {
+DEVICE void add_to_pass(INOUT(Pass) pass, Cut cut, uvec2 rank, uint run) {
     uvec2 place = place_of(cut, rank);
     if (!holds(pass.range, place)) return;
-    pass.seen = span_of(wide_max(pass.seen.first, place), wide_min(pass.seen.last, place));
-    uint bin = wide_bits_from(wide_sub(pass.range.first, place), pass.shift);
+    uvec2 last_place = cut.order == BY_RANK ? end_of_run(place, run) : place;
+    pass.seen = span_of(wide_max(pass.seen.first, place), wide_min(pass.seen.last, last_place));
+    uint bin = wide_bits_from(wide_sub(pass.origin, place), pass.shift);
     if (bin != pass.bin) {
-        if (pass.weight.x != 0u || pass.weight.y != 0u) histogram_add(pass.bin, pass.weight);
+        histogram_add(pass.bin, pass.weight);
         pass.bin = bin;
         pass.weight = WIDE_ZERO;
     }
-    pass.weight = wide_add(pass.weight, weight_of(cut, rank.y));
+    pass.weight = wide_add(pass.weight, wide_times(weight_of(cut, rank.y), run));
 }
 
 // The place at which the survivors reach the target, or zero. Each pass narrows the range by a factor
@@ -1370,8 +1586,9 @@ DEVICE uvec2 select_by_radix(Cut cut) {
     if (cut.order == BY_NEARNESS) range = span_of(uvec2(ALL_BITS, 0u), uvec2(SIGN, 0u));
     uint bin_bits = bit_length(WORKGROUP_SIZE) - 1u;
     while (wide_less(range.last, range.first)) {
-        uvec2 width = wide_sub(range.first, range.last);
         Pass pass;
+        pass.origin = uvec2(range.first.x | (PACK - 1u), range.first.y);  // so that no pack straddles wide bins
+        uvec2 width = wide_sub(pass.origin, range.last);
         pass.range = range;
         pass.shift = max(wide_bit_length(width), bin_bits) - bin_bits;
         pass.seen = span_of(WIDE_ZERO, WIDE_MOST);
@@ -1380,52 +1597,58 @@ DEVICE uvec2 select_by_radix(Cut cut) {
         Span span = kept;
         if (cut.order == BY_RANK) span = range;
         if (is_ranked(span.last)) {
-            for (uint i = thread_id(); i < ranked_count; i += WORKGROUP_SIZE) {
+            for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
                 uvec2 rank = ranked(i);
                 if (wide_less(rank, span.last)) break;
                 if (wide_less(span.first, rank)) continue;
-                add_to_pass(pass, cut, rank);
+                add_to_pass(pass, cut, rank, run);
             }
         } else {
             Sweep sweep = sweep_over(span);
             for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
-                uint pack = pack_of(sweep, item);
-                Values keys = read_keys(pack, reading_raw);
-                UNROLL for (uint i = 0u; i < PACK; i++) {
-                    uvec2 rank = rank_of(keys.bits[i], pack * PACK + i);
+                Pack pack = read_item(sweep, item);
+                uint run = (cut.order != BY_RANK || pass.shift >= 3u) && is_run(pack, span) ? PACK : 1u;
+                for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
+                    uvec2 rank = rank_in(pack, lowest_bit(left));
                     if (holds(span, rank)) {
-                        add_to_pass(pass, cut, rank);
+                        add_to_pass(pass, cut, rank, run);
                     }
                 }
             }
         }
-        if (pass.weight.x != 0u || pass.weight.y != 0u) histogram_add(pass.bin, pass.weight);
+        histogram_add(pass.bin, pass.weight);
         Crossing crossing = histogram_crossing(cut.target);
         if (!crossing.found) return WIDE_ZERO;
         cut.target = wide_sub(cut.target, crossing.ahead);
-        uvec2 near = wide_shifted(crossing.payload.x, pass.shift);
+        uvec2 near = wide_shifted(crossing.bin, pass.shift);
         uvec2 far = wide_min(wide_add(near, wide_sub(wide_shifted(1u, pass.shift), uvec2(1u, 0u))), width);
-        range.last = wide_max(wide_sub(range.first, far), wide_not(workgroup_max(wide_not(pass.seen.last))));
-        range.first = wide_min(wide_sub(range.first, near), workgroup_max(pass.seen.first));
+        range.last = wide_max(wide_sub(pass.origin, far), wide_not(workgroup_max(wide_not(pass.seen.last))));
+        range.first = wide_min(wide_sub(pass.origin, near), workgroup_max(pass.seen.first));
     }
     return range.last;
 }
 
 // Where the survivors, taken in the cut's order, reach its target: a rank, or in .x a nearness.
 // If they never do, the answer lies beyond them all.
-DEVICE uvec2 cut_of(Cut cut) {
+DEVICE uvec2 workgroup_cut(Cut cut) {
     if (cut.order != BY_NEARNESS) {
-        uvec2 rank = scan_ranked(cut);
+        uvec2 rank = workgroup_scan_ranked(cut);
         if (rank.y != 0u || is_ranked(kept.last)) return cut.order == BY_SCORE ? down_to(rank.y) : rank;
     }
     uvec2 place = select_by_radix(cut);
     return cut.order == BY_SCORE ? down_to(place.x) : place;
 }
 
+// Never by nearness.
+DEVICE uvec2 subgroup_cut(Cut cut) {
+    uvec2 rank = subgroup_scan_ranked(cut);
+    return cut.order == BY_SCORE ? down_to(rank.y) : rank;
+}
+
 // The rank down to which candidates would answer the cut.
 DEVICE uvec2 reach_of(Cut cut) {
     if (cut.order == BY_NEARNESS || is_ranked(kept.last)) return kept.last;
-    return wide_max(kept.last, down_to(bound_for(cut.target, cut.by_mass)));
+    return wide_max(kept.last, down_to(cut.by_mass ? bound_for_mass(cut.target) : bound_for_count(cut.target.x)));
 }
 // Writing results. gpusample/result.py has their layout.
 
@@ -1462,21 +1685,12 @@ DEVICE void pad_logprobs(uint position) {
 
 DEVICE float raw_total() {
     uvec2 mass = WIDE_ZERO;
-    for (uint first_chunk = thread_id(); first_chunk < chunks; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
-        uint key_words[CHUNKS_AT_ONCE];
+    for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+        ChunkWords key_words = chunk_words(maxima, first_chunk);
+        ChunkWords sum_words = chunk_words(maxima + chunks, first_chunk);
         UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-            uint chunk = first_chunk + turn * WORKGROUP_SIZE;
-            key_words[turn] = chunk < chunks ? scratch[maxima + chunk] : 0u;
-        }
-        uint sum_words[CHUNKS_AT_ONCE];
-        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-            uint chunk = first_chunk + turn * WORKGROUP_SIZE;
-            sum_words[turn] = chunk < chunks ? scratch[maxima + chunks + chunk] : 0u;
-        }
-        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-            uint chunk = first_chunk + turn * WORKGROUP_SIZE;
-            uint key = key_words[turn];
-            uint sum = sum_words[turn];
+            uint key = key_words.word[turn];
+            uint sum = sum_words.word[turn];
             if (key != 0u) mass = wide_add(mass, to_fixed(mul(uintBitsToFloat(sum), exact_exp(z_of(key)))));
         }
     }
@@ -1495,25 +1709,27 @@ DEVICE void gather_first(uint count) {
     uvec2 last = reach_of(cut);
     for (uint attempt = 0u; attempt < 2u; attempt++) {
         narrow(last, attempt != 0u);
-        if (attempt == 0u) last = wide_max(kept.last, cut_of(cut));
+        if (attempt == 0u) last = wide_max(kept.last, workgroup_cut(cut));
     }
 }
 
 DEVICE void run() {
     refresh_cache();
     open_workgroup();
-    clear_source();
+    clear_counters();
+    clear_histogram();
     open_row();
     centre = 0.0f;
     holding = false;
+    progress = uvec4(0u, 0u, 0u, 0u);
     // Raw logprobs need only prepare's output until the token itself is wanted, so they overlap finish.
     bool raw = row_has(FLAG_RAW_LOGPROBS), asked = row_has(FLAG_RAW_LOGPROBS | FLAG_PROCESSED_LOGPROBS);
     float total = 1.0f;
     if (!raw) {
-        await_previous();
+        await_progress();
         asked = asked && summary(SUMMARY_WINNER_KEY) != 0u;
     }
-    open_source(raw, false);
+    open_source(raw, false, raw ? 0u : summary(SUMMARY_LOOSE));
     if (asked) {
         own_best = own_maximum(maxima);
         if (raw) {
@@ -1540,10 +1756,10 @@ DEVICE void run() {
     }
 
     uint column = summary(SUMMARY_TOKEN) - vocab_start;
-    uint key = raw ? pick(read_keys(column / PACK, true), column % PACK) : summary(SUMMARY_WINNER_KEY);
+    uint key = raw ? key_of(one_of_logits(column)) : summary(SUMMARY_WINNER_KEY);
     Span through = span_of(kept.first, rank_of(key, column));
     if (!is_ranked(through.last)) list_chunks(maxima, own_best, key);
-    uint place = totals_of(through, STEP_COUNT, 0u).count;
+    uint place = workgroup_totals(through, STEP_COUNT, 0u).count;
     if (thread_id() == 0u) write_logprob(draft_index(), logprob_bits(key, log_total), place);
 }
 

@@ -34,7 +34,7 @@ layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
 layout(binding = 9) buffer expanded_by_quad { uvec4 expanded_quads[]; };
 layout(binding = 10) buffer loop_report { uint loops_were_cut; };
 layout(push_constant) uniform Scalars {
-    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
+    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, most_loose, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
 };
 
 #define DEVICE
@@ -66,7 +66,10 @@ void await_previous() {}
 void release_next() {}
 void mirror_word(uint at, uint value) {}
 
+uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
+
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
+uint bit_count(uint value) { return uint(bitCount(value)); }
 uint lowest_bit(uint value) { return uint(findLSB(value)); }
 
 // By hand, since unpackHalf2x16 may flush subnormals and lose NaN.
@@ -120,6 +123,7 @@ DEVICE uvec2 wide_max(uvec2 a, uvec2 b) { return wide_less(a, b) ? b : a; }
 DEVICE uvec2 wide_min(uvec2 a, uvec2 b) { return wide_less(a, b) ? a : b; }
 DEVICE uvec2 wide_not(uvec2 a) { return uvec2(~a.x, ~a.y); }
 DEVICE bool wide_equal(uvec2 a, uvec2 b) { return a.x == b.x && a.y == b.y; }
+DEVICE uvec2 wide_times(uvec2 a, uint factor) { return wide_add(wide_product(a.x, factor), uvec2(0u, a.y * factor)); }
 DEVICE uint wide_bit_length(uvec2 a) { return a.y != 0u ? 32u + bit_length(a.y) : bit_length(a.x); }
 
 // Shifts are below 64.
@@ -160,6 +164,13 @@ DEVICE uint key_of(uint bits) {
     return score == -HUGE ? 0u : ordered(score);
 }
 DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
+
+// The least logit whose key is at least this one, so that one comparison tests an unsanitised value.
+DEVICE float least_logit(uint key) {
+    float score = score_of(min(max(key, ordered(-LARGEST_SCORE)), INFINITE_KEY));
+    if ((floatBitsToUint(score) & ~SIGN) >= SMALLEST_BITS) return score;
+    return uintBitsToFloat(key > ordered(0.0f) ? SMALLEST_BITS : SIGN | (SMALLEST_BITS - 1u));
+}
 
 // A rank is the wide (~column, key): the larger one comes first.
 DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
@@ -235,6 +246,7 @@ DEVICE float from_fixed(uvec2 mass) { return mul(to_float(mass), 9.094947e-13f);
 #define STREAM_ACCEPT 2u
 #define STREAM_RESIDUAL 3u
 #define LEAST_NOISE -3.9f
+#define MOST_NOISE 45.2f
 
 DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
     UNROLL for (uint i = 0u; i < 10u; i++) {
@@ -288,11 +300,10 @@ DEVICE HighWords high_words(Dice dice, uint first_token) {
     }
     return high;
 }
-// Collectives. Every thread of the workgroup calls one, and every thread gets its result. Each holds
-// at least one barrier. Calls alternate between two halves of `partials`, so none needs a second.
+// Collectives. Every thread of a team, the workgroup or one subgroup, calls one and gets its result. A
+// workgroup's holds one barrier: calls alternate between two halves of `partials`, so none needs a second.
 
 SHARED uvec2 partials[2u * MOST_SUBGROUPS];
-SHARED uvec4 crossing_point;
 uint partials_at;
 
 DEVICE void open_workgroup() { partials_at = 0u; }
@@ -325,8 +336,10 @@ DEVICE uvec2 workgroup_sum(uvec2 value) {
     if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-        value = wide_add(value, partials[partials_at + i]);
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = wide_add(value, partials[partials_at + i]);
+    }
     return subgroup_sum(value);
 }
 
@@ -336,8 +349,10 @@ DEVICE uvec2 workgroup_max(uvec2 value) {
     if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-        value = wide_max(value, partials[partials_at + i]);
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = wide_max(value, partials[partials_at + i]);
+    }
     return subgroup_max(value);
 }
 
@@ -347,8 +362,10 @@ DEVICE uvec2 workgroup_max_each(uvec2 value) {
     if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-        value = max_each(value, partials[partials_at + i]);
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = max_each(value, partials[partials_at + i]);
+    }
     return subgroup_max_each(value);
 }
 
@@ -358,19 +375,29 @@ DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
     if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-        value = add_floats(value, partials[partials_at + i]);
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = add_floats(value, partials[partials_at + i]);
+    }
     return subgroup_sum_floats(value);
 }
 
 struct Scan { uvec2 ahead; uvec2 total; };
 
 // The sum of the values of lower threads, and of all.
-DEVICE Scan workgroup_scan(uvec2 value) {
-    partials_at ^= MOST_SUBGROUPS;
+DEVICE Scan subgroup_scan(uvec2 value) {
     uvec2 through = from_limbs(
         subgroupInclusiveAdd(value.x & 0xffffu), subgroupInclusiveAdd(value.x >> 16), subgroupInclusiveAdd(value.y));
-    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = through;
+    Scan scan;
+    scan.ahead = wide_sub(through, value);
+    scan.total = subgroup_sum(value);
+    return scan;
+}
+
+DEVICE Scan workgroup_scan(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    Scan scan = subgroup_scan(value);
+    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = wide_add(scan.ahead, value);
     barrier();
     uvec2 earlier = WIDE_ZERO, total = WIDE_ZERO;
     for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
@@ -378,31 +405,23 @@ DEVICE Scan workgroup_scan(uvec2 value) {
         total = wide_add(total, partial);
         if (i < subgroup_id()) earlier = wide_add(earlier, partial);
     }
-    Scan scan;
-    scan.ahead = wide_add(subgroup_sum(earlier), wide_sub(through, value));
+    scan.ahead = wide_add(subgroup_sum(earlier), scan.ahead);
     scan.total = subgroup_sum(total);
     return scan;
 }
 
-struct Crossing { bool found; uvec2 payload; uvec2 ahead; };
-
-// The payload of the thread whose weight takes the running sum to `target` (above 0), and the weight
-// ahead of it. If there is none, `ahead` is the total.
-DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
-    Scan scan = workgroup_scan(weight);
-    Crossing crossing;
-    crossing.found = !wide_less(scan.total, target);
-    crossing.payload = WIDE_ZERO;
-    crossing.ahead = scan.total;
-    if (crossing.found) {
-        if (wide_less(scan.ahead, target) && !wide_less(wide_add(scan.ahead, weight), target))
-            crossing_point = uvec4(payload.x, payload.y, scan.ahead.x, scan.ahead.y);
-        barrier();
-        uvec4 point = crossing_point;
-        crossing.payload = uvec2(point.x, point.y);
-        crossing.ahead = uvec2(point.z, point.w);
+// A scan's `ahead`, at a third of the work where one word holds the sum.
+DEVICE uint workgroup_count_ahead(uint count) {
+    partials_at ^= MOST_SUBGROUPS;
+    uint through = subgroupInclusiveAdd(count);
+    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()].x = through;
+    barrier();
+    uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
+            earlier += partials[partials_at + i].x;
     }
-    return crossing;
+    return subgroupAdd(earlier) + through - count;
 }
 // The row that a workgroup serves: grid y is the sequence, and z the position among its drafts.
 
@@ -426,14 +445,15 @@ DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
 #define SUMMARY_STATUS 1u
 #define SUMMARY_PASSED 2u
 #define SUMMARY_HOLDING 3u
-#define SUMMARY_WINNER_KEY 4u
-#define SUMMARY_BEST 5u
-#define SUMMARY_SCALE 6u
-#define SUMMARY_TOTAL 7u
-#define SUMMARY_FIRST_ID 8u
-#define SUMMARY_FIRST_KEY 9u
-#define SUMMARY_LAST_ID 10u
-#define SUMMARY_LAST_KEY 11u
+#define SUMMARY_LOOSE 4u
+#define SUMMARY_WINNER_KEY 5u
+#define SUMMARY_BEST 6u
+#define SUMMARY_SCALE 7u
+#define SUMMARY_TOTAL 8u
+#define SUMMARY_FIRST_ID 9u
+#define SUMMARY_FIRST_KEY 10u
+#define SUMMARY_LAST_ID 11u
+#define SUMMARY_LAST_KEY 12u
 #define FLAG_LIVE 1u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
@@ -443,8 +463,12 @@ DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
 #define FLAG_SEARCHES 64u
 #define FLAG_RACES 128u
 #define FLAG_NUCLEUS 256u
-#define FLAG_RAW_LOGPROBS 512u
-#define FLAG_PROCESSED_LOGPROBS 1024u
+#define FLAG_BOUNDED 512u
+#define FLAG_MIN_P_BOUNDS 1024u
+#define FLAG_MIN_P_AFTER_TEMPERATURE 2048u
+#define FLAG_TYPICAL 4096u
+#define FLAG_RAW_LOGPROBS 8192u
+#define FLAG_PROCESSED_LOGPROBS 16384u
 #define STATUS_OK 0u
 #define STATUS_EMPTY 1u
 #define STATUS_NAN 2u
@@ -457,62 +481,70 @@ DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
 #define CHAIN_AT 64u
 #define HASH_MULTIPLIER 2654435761u
 #define FIELD_LENGTH 0u
-#define row_length record[0]
+#define row_length progress.x
 #define FIELD_STOPPED 1u
-#define row_stopped record[1]
+#define row_stopped progress.y
 #define FIELD_REWOUND 2u
-#define row_rewound record[2]
-#define row_prompt_length record[3]
-#define row_capacity record[4]
-#define row_seed_low record[5]
-#define row_seed_high record[6]
-#define row_flags record[7]
-#define row_logprobs record[8]
-#define row_stops_at record[9]
-#define row_stop_count record[10]
-#define row_breakers_at record[11]
-#define row_breaker_count record[12]
-#define row_words_at record[13]
-#define row_word_count record[14]
-#define row_allowed_at record[15]
-#define row_touched_at record[16]
-#define row_tally_at record[17]
-#define row_tally_bits record[18]
-#define row_history_at record[19]
-#define row_mass_scale uintBitsToFloat(record[20])
-#define row_guidance uintBitsToFloat(record[21])
-#define row_repetition uintBitsToFloat(record[22])
-#define row_inverse_repetition uintBitsToFloat(record[23])
-#define row_log2_repetition uintBitsToFloat(record[24])
-#define row_frequency uintBitsToFloat(record[25])
-#define row_presence uintBitsToFloat(record[26])
-#define row_penalty_window record[27]
-#define row_dry_multiplier uintBitsToFloat(record[28])
-#define row_log2_dry_base uintBitsToFloat(record[29])
-#define row_dry_allowed record[30]
-#define row_dry_window record[31]
-#define row_ngram record[32]
-#define row_min_tokens record[33]
-#define row_scale uintBitsToFloat(record[34])
-#define row_temperature uintBitsToFloat(record[35])
-#define row_dynatemp_low uintBitsToFloat(record[36])
-#define row_dynatemp_span uintBitsToFloat(record[37])
-#define row_dynatemp_exponent uintBitsToFloat(record[38])
-#define row_sigmas uintBitsToFloat(record[39])
-#define row_top_k record[40]
-#define row_top_p record[41]
-#define row_log_min_p uintBitsToFloat(record[42])
-#define row_typical_p record[43]
-#define row_epsilon uintBitsToFloat(record[44])
-#define row_eta uintBitsToFloat(record[45])
-#define row_sqrt_eta uintBitsToFloat(record[46])
-#define row_xtc_probability uintBitsToFloat(record[47])
-#define row_xtc_threshold uintBitsToFloat(record[48])
-#define row_min_keep record[49]
+#define row_rewound progress.z
+#define FIELD_TALLIED 3u
+#define row_tallied progress.w
+#define row_prompt_length record[4]
+#define row_capacity record[5]
+#define row_seed_low record[6]
+#define row_seed_high record[7]
+#define row_flags record[8]
+#define row_logprobs record[9]
+#define row_first_count record[10]
+#define row_stops_at record[11]
+#define row_stop_count record[12]
+#define row_breakers_at record[13]
+#define row_breaker_count record[14]
+#define row_words_at record[15]
+#define row_word_count record[16]
+#define row_allowed_at record[17]
+#define row_touched_at record[18]
+#define row_tally_at record[19]
+#define row_tally_bits record[20]
+#define row_fixed_entries record[21]
+#define row_roster_at record[22]
+#define row_roster_size record[23]
+#define row_history_at record[24]
+#define row_mass_scale uintBitsToFloat(record[25])
+#define row_guidance uintBitsToFloat(record[26])
+#define row_repetition uintBitsToFloat(record[27])
+#define row_inverse_repetition uintBitsToFloat(record[28])
+#define row_log2_repetition uintBitsToFloat(record[29])
+#define row_frequency uintBitsToFloat(record[30])
+#define row_presence uintBitsToFloat(record[31])
+#define row_penalty_window record[32]
+#define row_dry_multiplier uintBitsToFloat(record[33])
+#define row_log2_dry_base uintBitsToFloat(record[34])
+#define row_dry_allowed record[35]
+#define row_dry_window record[36]
+#define row_ngram record[37]
+#define row_min_tokens record[38]
+#define row_scale uintBitsToFloat(record[39])
+#define row_temperature uintBitsToFloat(record[40])
+#define row_dynatemp_low uintBitsToFloat(record[41])
+#define row_dynatemp_span uintBitsToFloat(record[42])
+#define row_dynatemp_exponent uintBitsToFloat(record[43])
+#define row_sigmas uintBitsToFloat(record[44])
+#define row_top_k record[45]
+#define row_top_p record[46]
+#define row_log_min_p uintBitsToFloat(record[47])
+#define row_typical_p record[48]
+#define row_epsilon uintBitsToFloat(record[49])
+#define row_eta uintBitsToFloat(record[50])
+#define row_sqrt_eta uintBitsToFloat(record[51])
+#define row_xtc_probability uintBitsToFloat(record[52])
+#define row_xtc_threshold uintBitsToFloat(record[53])
+#define row_min_keep record[54]
 #define NO_TOKEN ALL_BITS
 
 SHARED uint record[RECORD_WORDS];
 uint block;  // where the sequence begins in `state`
+bool holding;  // min_tokens bans the stop tokens
+uvec4 progress;  // the fields that kernels change
 
 DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
@@ -520,11 +552,26 @@ DEVICE uint draft_index() { return group_z(); }
 DEVICE uint logit_row() { return group_y() * positions + group_z(); }
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
-// A collective, which must come before any use of the row_ fields.
+// Sorted rows lie in scratch, two ranks to a quad.
+DEVICE uvec2 stored_rank(uint run_at, uint i) {
+    uint at = scratch_at() + run_at + 2u * i;
+    return uvec2(scratch[at], scratch[at + 1u]);
+}
+
+// Where each tile's mass lies, in a row's scratch, once the row is sorted.
+DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
+
+// A collective, which must come before any use of the row_ fields. Only the host writes what it reads,
+// so it need not await the previous kernel.
 DEVICE void open_row() {
     block = blocks[blocks_at + group_y()];
     if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
     barrier();
+}
+
+DEVICE void await_progress() {
+    await_previous();
+    progress = state_quads[block >> 2];
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }

@@ -34,7 +34,7 @@ layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
 layout(binding = 9) buffer expanded_by_quad { uvec4 expanded_quads[]; };
 layout(binding = 10) buffer loop_report { uint loops_were_cut; };
 layout(push_constant) uniform Scalars {
-    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
+    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, most_loose, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
 };
 
 #define DEVICE
@@ -66,7 +66,10 @@ void await_previous() {}
 void release_next() {}
 void mirror_word(uint at, uint value) {}
 
+uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
+
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
+uint bit_count(uint value) { return uint(bitCount(value)); }
 uint lowest_bit(uint value) { return uint(findLSB(value)); }
 
 // By hand, since unpackHalf2x16 may flush subnormals and lose NaN.
@@ -121,6 +124,7 @@ DEVICE uvec2 wide_max(uvec2 a, uvec2 b) { return wide_less(a, b) ? b : a; }
 DEVICE uvec2 wide_min(uvec2 a, uvec2 b) { return wide_less(a, b) ? a : b; }
 DEVICE uvec2 wide_not(uvec2 a) { return uvec2(~a.x, ~a.y); }
 DEVICE bool wide_equal(uvec2 a, uvec2 b) { return a.x == b.x && a.y == b.y; }
+DEVICE uvec2 wide_times(uvec2 a, uint factor) { return wide_add(wide_product(a.x, factor), uvec2(0u, a.y * factor)); }
 DEVICE uint wide_bit_length(uvec2 a) { return a.y != 0u ? 32u + bit_length(a.y) : bit_length(a.x); }
 
 // Shifts are below 64.
@@ -161,6 +165,13 @@ DEVICE uint key_of(uint bits) {
     return score == -HUGE ? 0u : ordered(score);
 }
 DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
+
+// The least logit whose key is at least this one, so that one comparison tests an unsanitised value.
+DEVICE float least_logit(uint key) {
+    float score = score_of(min(max(key, ordered(-LARGEST_SCORE)), INFINITE_KEY));
+    if ((floatBitsToUint(score) & ~SIGN) >= SMALLEST_BITS) return score;
+    return uintBitsToFloat(key > ordered(0.0f) ? SMALLEST_BITS : SIGN | (SMALLEST_BITS - 1u));
+}
 
 // A rank is the wide (~column, key): the larger one comes first.
 DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
@@ -236,6 +247,7 @@ DEVICE float from_fixed(uvec2 mass) { return mul(to_float(mass), 9.094947e-13f);
 #define STREAM_ACCEPT 2u
 #define STREAM_RESIDUAL 3u
 #define LEAST_NOISE -3.9f
+#define MOST_NOISE 45.2f
 
 DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
     UNROLL for (uint i = 0u; i < 10u; i++) {
@@ -289,11 +301,10 @@ DEVICE HighWords high_words(Dice dice, uint first_token) {
     }
     return high;
 }
-// Collectives. Every thread of the workgroup calls one, and every thread gets its result. Each holds
-// at least one barrier. Calls alternate between two halves of `partials`, so none needs a second.
+// Collectives. Every thread of a team, the workgroup or one subgroup, calls one and gets its result. A
+// workgroup's holds one barrier: calls alternate between two halves of `partials`, so none needs a second.
 
 SHARED uvec2 partials[2u * MOST_SUBGROUPS];
-SHARED uvec4 crossing_point;
 uint partials_at;
 
 DEVICE void open_workgroup() { partials_at = 0u; }
@@ -326,8 +337,10 @@ DEVICE uvec2 workgroup_sum(uvec2 value) {
     if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-        value = wide_add(value, partials[partials_at + i]);
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = wide_add(value, partials[partials_at + i]);
+    }
     return subgroup_sum(value);
 }
 
@@ -337,8 +350,10 @@ DEVICE uvec2 workgroup_max(uvec2 value) {
     if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-        value = wide_max(value, partials[partials_at + i]);
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = wide_max(value, partials[partials_at + i]);
+    }
     return subgroup_max(value);
 }
 
@@ -348,8 +363,10 @@ DEVICE uvec2 workgroup_max_each(uvec2 value) {
     if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-        value = max_each(value, partials[partials_at + i]);
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = max_each(value, partials[partials_at + i]);
+    }
     return subgroup_max_each(value);
 }
 
@@ -359,19 +376,29 @@ DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
     if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-        value = add_floats(value, partials[partials_at + i]);
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = add_floats(value, partials[partials_at + i]);
+    }
     return subgroup_sum_floats(value);
 }
 
 struct Scan { uvec2 ahead; uvec2 total; };
 
 // The sum of the values of lower threads, and of all.
-DEVICE Scan workgroup_scan(uvec2 value) {
-    partials_at ^= MOST_SUBGROUPS;
+DEVICE Scan subgroup_scan(uvec2 value) {
     uvec2 through = from_limbs(
         subgroupInclusiveAdd(value.x & 0xffffu), subgroupInclusiveAdd(value.x >> 16), subgroupInclusiveAdd(value.y));
-    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = through;
+    Scan scan;
+    scan.ahead = wide_sub(through, value);
+    scan.total = subgroup_sum(value);
+    return scan;
+}
+
+DEVICE Scan workgroup_scan(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    Scan scan = subgroup_scan(value);
+    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = wide_add(scan.ahead, value);
     barrier();
     uvec2 earlier = WIDE_ZERO, total = WIDE_ZERO;
     for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
@@ -379,31 +406,23 @@ DEVICE Scan workgroup_scan(uvec2 value) {
         total = wide_add(total, partial);
         if (i < subgroup_id()) earlier = wide_add(earlier, partial);
     }
-    Scan scan;
-    scan.ahead = wide_add(subgroup_sum(earlier), wide_sub(through, value));
+    scan.ahead = wide_add(subgroup_sum(earlier), scan.ahead);
     scan.total = subgroup_sum(total);
     return scan;
 }
 
-struct Crossing { bool found; uvec2 payload; uvec2 ahead; };
-
-// The payload of the thread whose weight takes the running sum to `target` (above 0), and the weight
-// ahead of it. If there is none, `ahead` is the total.
-DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
-    Scan scan = workgroup_scan(weight);
-    Crossing crossing;
-    crossing.found = !wide_less(scan.total, target);
-    crossing.payload = WIDE_ZERO;
-    crossing.ahead = scan.total;
-    if (crossing.found) {
-        if (wide_less(scan.ahead, target) && !wide_less(wide_add(scan.ahead, weight), target))
-            crossing_point = uvec4(payload.x, payload.y, scan.ahead.x, scan.ahead.y);
-        barrier();
-        uvec4 point = crossing_point;
-        crossing.payload = uvec2(point.x, point.y);
-        crossing.ahead = uvec2(point.z, point.w);
+// A scan's `ahead`, at a third of the work where one word holds the sum.
+DEVICE uint workgroup_count_ahead(uint count) {
+    partials_at ^= MOST_SUBGROUPS;
+    uint through = subgroupInclusiveAdd(count);
+    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()].x = through;
+    barrier();
+    uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
+    if (subgroup_count() > subgroup_width()) {
+        for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
+            earlier += partials[partials_at + i].x;
     }
-    return crossing;
+    return subgroupAdd(earlier) + through - count;
 }
 // The row that a workgroup serves: grid y is the sequence, and z the position among its drafts.
 
@@ -427,14 +446,15 @@ DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
 #define SUMMARY_STATUS 1u
 #define SUMMARY_PASSED 2u
 #define SUMMARY_HOLDING 3u
-#define SUMMARY_WINNER_KEY 4u
-#define SUMMARY_BEST 5u
-#define SUMMARY_SCALE 6u
-#define SUMMARY_TOTAL 7u
-#define SUMMARY_FIRST_ID 8u
-#define SUMMARY_FIRST_KEY 9u
-#define SUMMARY_LAST_ID 10u
-#define SUMMARY_LAST_KEY 11u
+#define SUMMARY_LOOSE 4u
+#define SUMMARY_WINNER_KEY 5u
+#define SUMMARY_BEST 6u
+#define SUMMARY_SCALE 7u
+#define SUMMARY_TOTAL 8u
+#define SUMMARY_FIRST_ID 9u
+#define SUMMARY_FIRST_KEY 10u
+#define SUMMARY_LAST_ID 11u
+#define SUMMARY_LAST_KEY 12u
 #define FLAG_LIVE 1u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
@@ -444,8 +464,12 @@ DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
 #define FLAG_SEARCHES 64u
 #define FLAG_RACES 128u
 #define FLAG_NUCLEUS 256u
-#define FLAG_RAW_LOGPROBS 512u
-#define FLAG_PROCESSED_LOGPROBS 1024u
+#define FLAG_BOUNDED 512u
+#define FLAG_MIN_P_BOUNDS 1024u
+#define FLAG_MIN_P_AFTER_TEMPERATURE 2048u
+#define FLAG_TYPICAL 4096u
+#define FLAG_RAW_LOGPROBS 8192u
+#define FLAG_PROCESSED_LOGPROBS 16384u
 #define STATUS_OK 0u
 #define STATUS_EMPTY 1u
 #define STATUS_NAN 2u
@@ -458,62 +482,70 @@ DEVICE Crossing workgroup_crossing(uvec2 weight, uvec2 target, uvec2 payload) {
 #define CHAIN_AT 64u
 #define HASH_MULTIPLIER 2654435761u
 #define FIELD_LENGTH 0u
-#define row_length record[0]
+#define row_length progress.x
 #define FIELD_STOPPED 1u
-#define row_stopped record[1]
+#define row_stopped progress.y
 #define FIELD_REWOUND 2u
-#define row_rewound record[2]
-#define row_prompt_length record[3]
-#define row_capacity record[4]
-#define row_seed_low record[5]
-#define row_seed_high record[6]
-#define row_flags record[7]
-#define row_logprobs record[8]
-#define row_stops_at record[9]
-#define row_stop_count record[10]
-#define row_breakers_at record[11]
-#define row_breaker_count record[12]
-#define row_words_at record[13]
-#define row_word_count record[14]
-#define row_allowed_at record[15]
-#define row_touched_at record[16]
-#define row_tally_at record[17]
-#define row_tally_bits record[18]
-#define row_history_at record[19]
-#define row_mass_scale uintBitsToFloat(record[20])
-#define row_guidance uintBitsToFloat(record[21])
-#define row_repetition uintBitsToFloat(record[22])
-#define row_inverse_repetition uintBitsToFloat(record[23])
-#define row_log2_repetition uintBitsToFloat(record[24])
-#define row_frequency uintBitsToFloat(record[25])
-#define row_presence uintBitsToFloat(record[26])
-#define row_penalty_window record[27]
-#define row_dry_multiplier uintBitsToFloat(record[28])
-#define row_log2_dry_base uintBitsToFloat(record[29])
-#define row_dry_allowed record[30]
-#define row_dry_window record[31]
-#define row_ngram record[32]
-#define row_min_tokens record[33]
-#define row_scale uintBitsToFloat(record[34])
-#define row_temperature uintBitsToFloat(record[35])
-#define row_dynatemp_low uintBitsToFloat(record[36])
-#define row_dynatemp_span uintBitsToFloat(record[37])
-#define row_dynatemp_exponent uintBitsToFloat(record[38])
-#define row_sigmas uintBitsToFloat(record[39])
-#define row_top_k record[40]
-#define row_top_p record[41]
-#define row_log_min_p uintBitsToFloat(record[42])
-#define row_typical_p record[43]
-#define row_epsilon uintBitsToFloat(record[44])
-#define row_eta uintBitsToFloat(record[45])
-#define row_sqrt_eta uintBitsToFloat(record[46])
-#define row_xtc_probability uintBitsToFloat(record[47])
-#define row_xtc_threshold uintBitsToFloat(record[48])
-#define row_min_keep record[49]
+#define row_rewound progress.z
+#define FIELD_TALLIED 3u
+#define row_tallied progress.w
+#define row_prompt_length record[4]
+#define row_capacity record[5]
+#define row_seed_low record[6]
+#define row_seed_high record[7]
+#define row_flags record[8]
+#define row_logprobs record[9]
+#define row_first_count record[10]
+#define row_stops_at record[11]
+#define row_stop_count record[12]
+#define row_breakers_at record[13]
+#define row_breaker_count record[14]
+#define row_words_at record[15]
+#define row_word_count record[16]
+#define row_allowed_at record[17]
+#define row_touched_at record[18]
+#define row_tally_at record[19]
+#define row_tally_bits record[20]
+#define row_fixed_entries record[21]
+#define row_roster_at record[22]
+#define row_roster_size record[23]
+#define row_history_at record[24]
+#define row_mass_scale uintBitsToFloat(record[25])
+#define row_guidance uintBitsToFloat(record[26])
+#define row_repetition uintBitsToFloat(record[27])
+#define row_inverse_repetition uintBitsToFloat(record[28])
+#define row_log2_repetition uintBitsToFloat(record[29])
+#define row_frequency uintBitsToFloat(record[30])
+#define row_presence uintBitsToFloat(record[31])
+#define row_penalty_window record[32]
+#define row_dry_multiplier uintBitsToFloat(record[33])
+#define row_log2_dry_base uintBitsToFloat(record[34])
+#define row_dry_allowed record[35]
+#define row_dry_window record[36]
+#define row_ngram record[37]
+#define row_min_tokens record[38]
+#define row_scale uintBitsToFloat(record[39])
+#define row_temperature uintBitsToFloat(record[40])
+#define row_dynatemp_low uintBitsToFloat(record[41])
+#define row_dynatemp_span uintBitsToFloat(record[42])
+#define row_dynatemp_exponent uintBitsToFloat(record[43])
+#define row_sigmas uintBitsToFloat(record[44])
+#define row_top_k record[45]
+#define row_top_p record[46]
+#define row_log_min_p uintBitsToFloat(record[47])
+#define row_typical_p record[48]
+#define row_epsilon uintBitsToFloat(record[49])
+#define row_eta uintBitsToFloat(record[50])
+#define row_sqrt_eta uintBitsToFloat(record[51])
+#define row_xtc_probability uintBitsToFloat(record[52])
+#define row_xtc_threshold uintBitsToFloat(record[53])
+#define row_min_keep record[54]
 #define NO_TOKEN ALL_BITS
 
 SHARED uint record[RECORD_WORDS];
 uint block;  // where the sequence begins in `state`
+bool holding;  // min_tokens bans the stop tokens
+uvec4 progress;  // the fields that kernels change
 
 DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
@@ -521,11 +553,26 @@ DEVICE uint draft_index() { return group_z(); }
 DEVICE uint logit_row() { return group_y() * positions + group_z(); }
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
-// A collective, which must come before any use of the row_ fields.
+// Sorted rows lie in scratch, two ranks to a quad.
+DEVICE uvec2 stored_rank(uint run_at, uint i) {
+    uint at = scratch_at() + run_at + 2u * i;
+    return uvec2(scratch[at], scratch[at + 1u]);
+}
+
+// Where each tile's mass lies, in a row's scratch, once the row is sorted.
+DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
+
+// A collective, which must come before any use of the row_ fields. Only the host writes what it reads,
+// so it need not await the previous kernel.
 DEVICE void open_row() {
     block = blocks[blocks_at + group_y()];
     if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
     barrier();
+}
+
+DEVICE void await_progress() {
+    await_previous();
+    progress = state_quads[block >> 2];
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
@@ -574,10 +621,15 @@ DEVICE uint home_slot(uint column, uint bits) { return column * HASH_MULTIPLIER 
 DEVICE uint next_slot(uint slot, uint bits) { return (slot + 1u) & ((1u << bits) - 1u); }
 DEVICE uint tally_word(uint slot) { return block + row_tally_at + 4u * slot; }
 
+#define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
+
+// The roster lists the tally's entries, each as (column, slot).
+DEVICE uint roster_word(uint i) { return block + row_roster_at + 2u * i; }
+
 // (column + 1, count in the window, count among accepted tokens, bias), or zeros.
-DEVICE uvec4 tally_of(uint column) {
-    uvec4 entry = uvec4(0u, 0u, 0u, 0u);
-    bool searching = row_touched_at != 0u;
+DEVICE uvec4 tally_of(uint column, bool touched) {
+    uvec4 entry = NO_ENTRY;
+    bool searching = touched;
     for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
         entry = state_quads[tally_word(slot) >> 2];
         searching = entry.x != 0u && entry.x != column + 1u;
@@ -585,30 +637,45 @@ DEVICE uvec4 tally_of(uint column) {
     return entry;
 }
 
-DEVICE void tally(uint token, uint place, uint change) {
+// `alone` says that no other thread is tallying.
+DEVICE void tally(uint token, uint place, uint change, bool alone) {
     uint column = token - vocab_start;
     if (column >= vocab) return;
-    uint slot = home_slot(column, row_tally_bits);
+    uint slot = home_slot(column, row_tally_bits), owner;
     while (true) {
-        uint owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
+        owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
         if (owner == 0u || owner == column + 1u) break;
         slot = next_slot(slot, row_tally_bits);
     }
     atomicAdd(state[tally_word(slot) + 1u], change);
     if (place >= row_prompt_length) atomicAdd(state[tally_word(slot) + 2u], change);
+    if (owner != 0u) return;
+    uint listed = row_tallied;
+    if (alone) state[block + FIELD_TALLIED] = listed + 1u; else listed = atomicAdd(state[block + FIELD_TALLIED], 1u);
+    state[roster_word(listed)] = column;
+    state[roster_word(listed) + 1u] = slot;
     atomicOr(state[block + row_touched_at + (column >> 5)], 1u << (column & 31u));
 }
 
-// Takes the tally from one history length to another, as worker `worker` of `workers`.
-DEVICE void move_window(uint from, uint to, uint worker, uint workers) {
+// Takes the tally from one history length to another. By the whole workgroup.
+DEVICE void move_window(uint from, uint to) {
     if (row_penalty_window == 0u) return;
     uint shorter = min(from, to), longer = max(from, to);
     uint early = window_start(shorter, row_penalty_window), late = window_start(longer, row_penalty_window);
     uint entering_at = max(shorter, late), entering = longer - entering_at, leaving = min(late, shorter) - early;
-    for (uint i = worker; i < entering + leaving; i += workers) {
+    for (uint i = thread_id(); i < entering + leaving; i += WORKGROUP_SIZE) {
         uint place = i < entering ? entering_at + i : early + (i - entering);
-        tally(stored_token(place), place, (i < entering) == (from < to) ? 1u : ALL_BITS);
+        tally(stored_token(place), place, (i < entering) == (from < to) ? 1u : ALL_BITS, false);
     }
+}
+
+// The same for one new token, by one thread.
+DEVICE void slide_window(uint token) {
+    if (row_penalty_window == 0u) return;
+    uint oldest = row_length - row_penalty_window;
+    uint leaving = row_length >= row_penalty_window ? stored_token(oldest) : NO_TOKEN;
+    tally(token, row_length, 1u, true);
+    tally(leaving, oldest, ALL_BITS, true);
 }
 
 // Marks are what the mark kernel found for this step: a bitmap, then a hash table of
@@ -646,8 +713,6 @@ DEVICE uint mark_of(uint column) {
 
 struct Values { uint bits[HELD]; };
 
-bool holding;  // min_tokens bans the stop tokens
-
 DEVICE uint column_at(uint pack, uint i) { return (pack + (i / PACK) * chunks) * PACK + i % PACK; }
 
 // Registers cannot be indexed by a variable.
@@ -662,6 +727,13 @@ DEVICE uint half_of(uint word, uint element) { return (element & 1u) != 0u ? wor
 
 // Only prepare, which reads everything, is compiled for each type.
 DEVICE uint logit_type() { return DTYPE == ANY_DTYPE ? options / OPTION_FLOAT16 & 3u : DTYPE; }
+
+DEVICE uint one_of_logits(uint column) {
+    bool halves = logit_type() != FLOAT32;
+    uint at = logits_at + logit_row() * logits_stride + column;
+    uint word = logits[halves ? at >> 1 : at], bits = halves ? half_of(word, at) : word;
+    return logit_type() == FLOAT16 ? widen_half(bits >> 16) : bits;
+}
 
 DEVICE Values load_logits(uint pack) {
     Values values;
@@ -694,6 +766,13 @@ DEVICE Values load_logits(uint pack) {
         UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = widen_half(values.bits[i] >> 16);
     }
     return values;
+}
+
+DEVICE uint one_of_unconditional(uint column) {
+    bool halves = logit_type() != FLOAT32;
+    uint at = unconditional_at + logit_row() * unconditional_stride + column;
+    uint word = unconditional[halves ? at >> 1 : at], bits = halves ? half_of(word, at) : word;
+    return logit_type() == FLOAT16 ? widen_half(bits >> 16) : bits;
 }
 
 DEVICE Values load_unconditional(uint pack) {
@@ -742,37 +821,24 @@ DEVICE bool drop_nans(INOUT(Values) values) {
 
 DEVICE uint clamped_pack(uint pack, uint j) { return min(pack + j * chunks, (vocab - 1u) / PACK); }
 
-// One bit for each value held, from a bitmap of the vocabulary.
-DEVICE uint mask_bits(uint bitmap, uint pack) {
-    uint bits = 0u;
+DEVICE uint mask_row() { return mask_at + logit_row() * mask_stride; }
+
+// The words of each bitmap that cover the values held. They are loaded ahead of the logits, and used after.
+struct Bitmaps { uint masked[PACKS]; uint allowed[PACKS]; uint touched[PACKS]; uint marked[PACKS]; };
+
+DEVICE Bitmaps load_bitmaps(uint pack) {
+    Bitmaps bitmaps;
     UNROLL for (uint j = 0u; j < PACKS; j++) {
-        uint at = clamped_pack(pack, j);
-        bits |= (mask[bitmap + (at >> 2)] >> (at & 3u) * 8u & 0xffu) << j * PACK;
+        uint word = clamped_pack(pack, j) >> 2;
+        bitmaps.masked[j] = FULL != 0u && has_option(OPTION_MASK_WORDS) ? mask[mask_row() + word] : ALL_BITS;
+        bitmaps.allowed[j] = FULL != 0u && row_allowed_at != 0u ? state[block + row_allowed_at + word] : ALL_BITS;
+        bitmaps.touched[j] = FULL != 0u && row_touched_at != 0u ? state[block + row_touched_at + word] : 0u;
+        bitmaps.marked[j] = FULL != 0u && row_is_marked() ? scratch[marks_bitmap() + word] : 0u;
     }
-    return bits;
+    return bitmaps;
 }
 
-// One bit for each value held, from a bitmap of the vocabulary.
-DEVICE uint state_bits(uint bitmap, uint pack) {
-    uint bits = 0u;
-    UNROLL for (uint j = 0u; j < PACKS; j++) {
-        uint at = clamped_pack(pack, j);
-        bits |= (state[bitmap + (at >> 2)] >> (at & 3u) * 8u & 0xffu) << j * PACK;
-    }
-    return bits;
-}
-
-// One bit for each value held, from a bitmap of the vocabulary.
-DEVICE uint scratch_bits(uint bitmap, uint pack) {
-    uint bits = 0u;
-    UNROLL for (uint j = 0u; j < PACKS; j++) {
-        uint at = clamped_pack(pack, j);
-        bits |= (scratch[bitmap + (at >> 2)] >> (at & 3u) * 8u & 0xffu) << j * PACK;
-    }
-    return bits;
-}
-
-// The same from one bool per token. A pack's eight bytes lie in at most three words.
+// One bit for each value held, from one bool per token. A pack's eight bytes lie in at most three words.
 DEVICE uint bool_mask_bits(uint row, uint pack) {
     uint bits = 0u, last_word = (row + vocab - 1u) >> 2;
     UNROLL for (uint j = 0u; j < PACKS; j++) {
@@ -826,8 +892,7 @@ DEVICE float repeat_penalised(float score, uint length) {
 }
 
 // The rules that reach only a few tokens.
-DEVICE float adjusted(float score, uint column, bool marked) {
-    uvec4 entry = tally_of(column);
+DEVICE float adjusted(float score, uint column, uvec4 entry, bool marked) {
     uvec2 counts = uvec2(entry.y, entry.z);
     uint mark = 0u;
     if (marked) {
@@ -843,15 +908,22 @@ DEVICE float adjusted(float score, uint column, bool marked) {
 
 DEVICE void hold_stops_if_early() { holding = FULL != 0u && row_position() < row_min_tokens; }
 
-// Turns logits into scores.
-DEVICE void apply_rules(INOUT(Values) values, uint pack) {
+// Looking tallied tokens up where they lie would hold up the threads that have many. So prepare gives
+// each a thread, and a chunk, of its own; unless there are more than the planner made room for.
+DEVICE uint count_loose() { return FULL != 0u && row_tallied <= most_loose ? row_tallied : 0u; }
+
+// Turns logits into scores. With `without_loose`, the tallied tokens are left out as if banned.
+DEVICE void apply_rules(INOUT(Values) values, uint pack, Bitmaps bitmaps, bool without_loose) {
     if (FULL == 0u) return;
-    uint allowed = ALL_BITS, touched = 0u, marked = 0u, mask_row = mask_at + logit_row() * mask_stride;
-    if (has_option(OPTION_MASK_WORDS)) allowed = mask_bits(mask_row, pack);
-    if (has_option(OPTION_MASK_BYTES)) allowed = bool_mask_bits(mask_row, pack);
-    if (row_allowed_at != 0u) allowed &= state_bits(block + row_allowed_at, pack);
-    if (row_touched_at != 0u) touched = state_bits(block + row_touched_at, pack);
-    if (row_is_marked()) marked = scratch_bits(marks_bitmap(), pack);
+    uint allowed = 0u, touched = 0u, marked = 0u;
+    UNROLL for (uint j = 0u; j < PACKS; j++) {
+        uint shift = (clamped_pack(pack, j) & 3u) * PACK;
+        allowed |= ((bitmaps.masked[j] & bitmaps.allowed[j]) >> shift & 0xffu) << j * PACK;
+        touched |= (bitmaps.touched[j] >> shift & 0xffu) << j * PACK;
+        marked |= (bitmaps.marked[j] >> shift & 0xffu) << j * PACK;
+    }
+    if (has_option(OPTION_MASK_BYTES)) allowed &= bool_mask_bits(mask_row(), pack);
+    if (without_loose) allowed &= ~touched;
 
     if (row_has(FLAG_GUIDED)) {
         Values base = load_unconditional(pack);
@@ -863,21 +935,44 @@ DEVICE void apply_rules(INOUT(Values) values, uint pack) {
             values.bits[i] = floatBitsToUint(rounded_to_bfloat16(sanitize(values.bits[i])));
     }
     for (uint left = (touched | marked) & allowed; left != 0u; left &= left - 1u) {
-        uint index = lowest_bit(left);
-        float score = adjusted(sanitize(pick(values, index)), column_at(pack, index), (marked >> index & 1u) != 0u);
+        uint index = lowest_bit(left), column = column_at(pack, index);
+        uvec4 entry = tally_of(column, (touched >> index & 1u) != 0u);
+        float score = adjusted(sanitize(pick(values, index)), column, entry, (marked >> index & 1u) != 0u);
         UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = i == index ? floatBitsToUint(score) : values.bits[i];
     }
-    if (allowed != ALL_BITS) {
+    if (allowed != ALL_BITS >> (32u - HELD)) {
         UNROLL for (uint i = 0u; i < HELD; i++) if ((allowed >> i & 1u) == 0u) values.bits[i] = MINUS_INFINITY_BITS;
     }
 }
 
-// Keys, in place of the bits. Raw keys skip the rules.
-DEVICE Values read_keys(uint pack, bool raw) {
+// Raw values skip the rules.
+DEVICE Values read_scores(uint pack, bool raw, bool without_loose) {
+    Bitmaps bitmaps = load_bitmaps(pack);
     Values values = load_logits(pack);
-    if (!raw) apply_rules(values, pack);
+    if (!raw) apply_rules(values, pack, bitmaps, without_loose);
+    return values;
+}
+
+// Keys, in place of the bits.
+DEVICE Values read_keys(uint pack) {
+    Values values = read_scores(pack, false, false);
     UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = key_of(values.bits[i]);
     return values;
+}
+
+// One token's key, from its logit. `entry` is its tally entry if the caller knows it, else zeros.
+DEVICE uint key_from(uint logit, uint column, uvec4 entry) {
+    if (FULL == 0u) return key_of(logit);
+    Bitmaps bitmaps = load_bitmaps(column / PACK);
+    uint bit = 1u << (column & 31u), byte_at = mask_row() + column;
+    bool allowed = (bitmaps.masked[0] & bitmaps.allowed[0] & bit) != 0u, marked = (bitmaps.marked[0] & bit) != 0u;
+    if (has_option(OPTION_MASK_BYTES)) allowed = allowed && (mask[byte_at >> 2] >> (byte_at & 3u) * 8u & 1u) != 0u;
+    float score = sanitize(logit);
+    if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(column)));
+    if (row_has(FLAG_ROUNDED)) score = rounded_to_bfloat16(score);
+    if (entry.x == 0u) entry = tally_of(column, (bitmaps.touched[0] & bit) != 0u);
+    if (entry.x != 0u || marked) score = adjusted(score, column, entry, marked);
+    return allowed ? key_of(floatBitsToUint(score)) : 0u;
 }
 // Up to CAPACITY ranks in shared memory, and a bitonic network that sorts them, first in rank first.
 
@@ -931,12 +1026,6 @@ DEVICE void sort_tile(uint count) {
     }
 }
 
-// Sorted rows lie in scratch, two ranks to a quad.
-DEVICE uvec2 stored_rank(uint run_at, uint i) {
-    uint at = scratch_at() + run_at + 2u * i;
-    return uvec2(scratch[at], scratch[at + 1u]);
-}
-
 // Needs a barrier before it.
 DEVICE void store_tile(uint run_at) {
     for (uint i = 2u * thread_id(); i < CAPACITY; i += 2u * WORKGROUP_SIZE) {
@@ -946,13 +1035,13 @@ DEVICE void store_tile(uint run_at) {
 }
 // Scores CAPACITY tokens and sorts their ranks. Banned tokens and padding come last.
 DEVICE void run() {
-    await_previous();
-    release_next();
     open_row();
+    await_progress();
+    release_next();
     hold_stops_if_early();
     for (uint first = thread_id() * PACK; first < CAPACITY; first += WORKGROUP_SIZE * PACK) {
         uint column = group_x() * CAPACITY + first;
-        Values keys = read_keys(column / PACK, false);
+        Values keys = read_keys(column / PACK);
         UNROLL for (uint i = 0u; i < PACK; i++) tile[tile_slot(first + i)] = rank_of(keys.bits[i], column + i);
     }
     barrier();

@@ -92,7 +92,7 @@ def test_every_kernel_compiles_for_turing_within_the_least_shared_memory(nvrtc, 
     kernel = [kernel for kernel in variants(SMALLEST_LIMITS) if kernel.name == name][-1]
     shared = re.search(r"(\d+) bytes smem", compile_cuda(nvrtc, kernel, "sm_75"))
     # GLSL makes room for subgroups of 4, not 32.
-    assert (int(shared[1]) if shared else 0) + 4 * kernel.workgroup_size <= SMALLEST_LIMITS.shared_bytes
+    assert (int(shared[1]) if shared else 0) + 21 * kernel.workgroup_size // 4 <= SMALLEST_LIMITS.shared_bytes
 
 
 def test_the_longest_chain_and_the_arguments_fit():

@@ -17,7 +17,7 @@ from gpusample.reference import noise
 
 SMALL = "shapes/width-33"
 
-# Changes one bit of a Philox multiplier in the finish kernel, and runs the command line.
+# Changes one bit of a Philox multiplier in the draw and the self-test, and runs the command line.
 WRONG_KERNEL = """
 import struct, sys
 from gpusample import codegen, selftest
@@ -26,7 +26,7 @@ from gpusample.reference.noise import MULTIPLIERS
 def spoiled(render, spell):
     def wrong(name):
         right = render(name)
-        if name != "finish":
+        if name not in ("finish", "selftest"):
             return right
         assert spell(MULTIPLIERS[0]) in right
         return right.replace(spell(MULTIPLIERS[0]), spell(MULTIPLIERS[0] ^ 2))

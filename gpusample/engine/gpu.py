@@ -10,7 +10,7 @@ import numpy as np
 from ..backends.base import Delivery, Device, Gpu
 from ..calls import Action, Call, Vocabulary
 from ..errors import ParameterError
-from ..features import SEARCHES
+from ..features import PENALTIES, SEARCHES
 from ..libraries import NUMPY, Library
 from ..limits import MAX_HISTORY
 from ..planner import Planner, Rows
@@ -240,7 +240,8 @@ class GpuEngine(Engine):
     def _make_current(self, call: Call, page: Group, first: int, whole: Group, scratch: int) -> list[Piece]:
         blocks = [entry.block for entry in page.members if entry.block]
         self._residence.list_blocks([block.at for block in blocks], scratch)
-        longest = max(block.layout.capacity for block in blocks) if whole.features.scoring & SEARCHES else 0
+        remembers = whole.features.scoring & (PENALTIES | SEARCHES)
+        longest = max(block.layout.capacity for block in blocks) if remembers else 0
         rows = Rows(first, len(blocks), len(whole.entries), whole.features, longest)
         pieces = self._workspace.cached(call, rows) or self._cut(self._workspace, call, rows)
         growing = (entry.block for entry in page.members if entry.block and not entry.limit)
