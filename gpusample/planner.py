@@ -49,7 +49,7 @@ class Planner:
         self.edit = Kernel("push", self._widest)
 
     def prepare(self, dtype: int, full: bool, race: bool) -> Kernel:
-        return Kernel("prepare", PREPARE_WORKGROUP, dtype=dtype, full=int(full), race=int(race), resident_groups=6)
+        return Kernel("prepare", PREPARE_WORKGROUP, dtype=dtype, full=int(full), race=int(race), resident_groups=4 if full else 6)
 
     def sort_tiles(self, full: bool) -> Kernel:
         return Kernel("sort_tiles", self.capacity // PACK, self.capacity, full=int(full))

@@ -50,6 +50,7 @@ uint subgroup_id() { return gl_SubgroupID; }
 uint subgroup_count() { return gl_NumSubgroups; }
 uint subgroup_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
 uint thread_id() { return subgroup_id() * subgroup_width() + lane_id(); }
+bool in_first_subgroup() { return gl_SubgroupID == 0u; }
 uint group_x() { return gl_WorkGroupID.x; }
 uint group_y() { return gl_WorkGroupID.y; }
 uint group_z() { return gl_WorkGroupID.z; }
@@ -66,6 +67,8 @@ void await_previous() {}
 void release_next() {}
 void mirror_word(uint at, uint value) {}
 
+uint unforeseen_zero() { return 0u; }
+uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
@@ -111,8 +114,8 @@ DEVICE void run() {
     uint from = order.x, to = order.y, count = order.z;
     uint worker = group_x() * WORKGROUP_SIZE + thread_id(), workers = groups_x() * WORKGROUP_SIZE;
     uint quads = ((from | to) & 3u) == 0u ? count >> 2 : 0u;
-    for (uint i = worker; i < quads; i += workers) results_quads[(to >> 2) + i] = tokens_quads[(from >> 2) + i];
-    for (uint i = 4u * quads + worker; i < count; i += workers) results[to + i] = tokens[from + i];
+    [[dont_unroll]] for (uint i = worker; i < quads; i += workers) results_quads[(to >> 2) + i] = tokens_quads[(from >> 2) + i];
+    [[dont_unroll]] for (uint i = 4u * quads + worker; i < count; i += workers) results[to + i] = tokens[from + i];
 }
 
 

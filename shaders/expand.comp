@@ -50,6 +50,7 @@ uint subgroup_id() { return gl_SubgroupID; }
 uint subgroup_count() { return gl_NumSubgroups; }
 uint subgroup_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
 uint thread_id() { return subgroup_id() * subgroup_width() + lane_id(); }
+bool in_first_subgroup() { return gl_SubgroupID == 0u; }
 uint group_x() { return gl_WorkGroupID.x; }
 uint group_y() { return gl_WorkGroupID.y; }
 uint group_z() { return gl_WorkGroupID.z; }
@@ -66,6 +67,8 @@ void await_previous() {}
 void release_next() {}
 void mirror_word(uint at, uint value) {}
 
+uint unforeseen_zero() { return 0u; }
+uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
@@ -261,6 +264,12 @@ DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
 
 DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : quad.y) : (i == 2u ? quad.z : quad.w); }
 
+// The same for an index that is not a constant.
+DEVICE uint pick_word(uvec4 quad, uint i) {
+    bool odd = (i & 1u) != 0u;
+    return either((i & 2u) != 0u, either(odd, quad.w, quad.z), either(odd, quad.y, quad.x));
+}
+
 DEVICE float to_uniform(uvec2 bits) {
     return min(mul(add(to_float(bits), 0.5f), 5.421011e-20f), 9.9999994e-01f);
 }
@@ -281,7 +290,7 @@ DEVICE uvec4 roll(Dice dice, uint quad, uint word) {
 }
 
 DEVICE uvec2 noise_bits(Dice dice, uint token) {
-    return uvec2(word_of(roll(dice, token >> 2, 1u), token & 3u), word_of(roll(dice, token >> 2, 0u), token & 3u));
+    return uvec2(pick_word(roll(dice, token >> 2, 1u), token), pick_word(roll(dice, token >> 2, 0u), token));
 }
 
 struct HighWords { uint word[PACK + 4u]; };
@@ -338,7 +347,7 @@ DEVICE uvec2 workgroup_sum(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_add(value, partials[partials_at + i]);
     }
     return subgroup_sum(value);
@@ -351,7 +360,7 @@ DEVICE uvec2 workgroup_max(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_max(value, partials[partials_at + i]);
     }
     return subgroup_max(value);
@@ -364,7 +373,7 @@ DEVICE uvec2 workgroup_max_each(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = max_each(value, partials[partials_at + i]);
     }
     return subgroup_max_each(value);
@@ -377,7 +386,7 @@ DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = add_floats(value, partials[partials_at + i]);
     }
     return subgroup_sum_floats(value);
@@ -401,7 +410,7 @@ DEVICE Scan workgroup_scan(uvec2 value) {
     if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = wide_add(scan.ahead, value);
     barrier();
     uvec2 earlier = WIDE_ZERO, total = WIDE_ZERO;
-    for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
+    [[dont_unroll]] for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
         uvec2 partial = partials[partials_at + i];
         total = wide_add(total, partial);
         if (i < subgroup_id()) earlier = wide_add(earlier, partial);
@@ -419,7 +428,7 @@ DEVICE uint workgroup_count_ahead(uint count) {
     barrier();
     uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
             earlier += partials[partials_at + i].x;
     }
     return subgroupAdd(earlier) + through - count;
@@ -572,7 +581,7 @@ DEVICE void open_row() {
 
 DEVICE void await_progress() {
     await_previous();
-    progress = state_quads[block >> 2];
+    progress = state_quads[(block >> 2) + unforeseen_zero()];
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
@@ -601,7 +610,7 @@ DEVICE uint given_token(uint i) {
 // Whether a sorted list in the block holds a token.
 DEVICE bool is_listed(uint token, uint list_at, uint count) {
     bool listed = false;
-    for (uint low = 0u, high = count; low < high && !listed;) {
+    [[dont_unroll]] for (uint low = 0u, high = count; low < high && !listed;) {
         uint middle = (low + high) >> 1, member = state[block + list_at + middle];
         listed = member == token;
         if (member < token) low = middle + 1u; else high = middle;
@@ -630,7 +639,7 @@ DEVICE uint roster_word(uint i) { return block + row_roster_at + 2u * i; }
 DEVICE uvec4 tally_of(uint column, bool touched) {
     uvec4 entry = NO_ENTRY;
     bool searching = touched;
-    for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
+    [[dont_unroll]] for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
         entry = state_quads[tally_word(slot) >> 2];
         searching = entry.x != 0u && entry.x != column + 1u;
     }
@@ -663,7 +672,7 @@ DEVICE void move_window(uint from, uint to) {
     uint shorter = min(from, to), longer = max(from, to);
     uint early = window_start(shorter, row_penalty_window), late = window_start(longer, row_penalty_window);
     uint entering_at = max(shorter, late), entering = longer - entering_at, leaving = min(late, shorter) - early;
-    for (uint i = thread_id(); i < entering + leaving; i += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint i = thread_id(); i < entering + leaving; i += WORKGROUP_SIZE) {
         uint place = i < entering ? entering_at + i : early + (i - entering);
         tally(stored_token(place), place, (i < entering) == (from < to) ? 1u : ALL_BITS, false);
     }
@@ -717,9 +726,11 @@ DEVICE uint column_at(uint pack, uint i) { return (pack + (i / PACK) * chunks) *
 
 // Registers cannot be indexed by a variable.
 DEVICE uint pick(Values values, uint index) {
-    uint bits = 0u;
-    UNROLL for (uint i = 0u; i < HELD; i++) bits = i == index ? values.bits[i] : bits;
-    return bits;
+    UNROLL for (uint bit = 0u; bit < 5u; bit++) {
+        UNROLL for (uint i = 0u; i < HELD >> (bit + 1u); i++)
+            values.bits[i] = either((index >> bit & 1u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    }
+    return values.bits[0];
 }
 
 // A 16-bit element, in the upper half, which for bfloat16 is its float32.
@@ -860,9 +871,14 @@ DEVICE float rounded_to_bfloat16(float score) {
     return is_finite(score) ? saturate(uintBitsToFloat((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u)) : score;
 }
 
+DEVICE float guided_and_rounded(float score, uint column) {
+    if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(column)));
+    return row_has(FLAG_ROUNDED) ? rounded_to_bfloat16(score) : score;
+}
+
 // The window's counts (all, accepted only) once the drafts before this position have moved it.
 DEVICE uvec2 counts_after_drafts(uint token, uvec2 counts) {
-    for (uint place = row_length; place < history_length(); place++) {
+    [[dont_unroll]] for (uint place = row_length; place < history_length(); place++) {
         if (token_at(place) == token) counts = uvec2(counts.x + 1u, counts.y + 1u);
         uint leaving = place - row_penalty_window;
         if (place >= row_penalty_window && token_at(leaving) == token)
@@ -893,6 +909,7 @@ DEVICE float repeat_penalised(float score, uint length) {
 
 // The rules that reach only a few tokens.
 DEVICE float adjusted(float score, uint column, uvec4 entry, bool marked) {
+    if (entry.x == 0u && !marked) return score;
     uvec2 counts = uvec2(entry.y, entry.z);
     uint mark = 0u;
     if (marked) {
@@ -925,24 +942,26 @@ DEVICE void apply_rules(INOUT(Values) values, uint pack, Bitmaps bitmaps, bool w
     if (has_option(OPTION_MASK_BYTES)) allowed &= bool_mask_bits(mask_row(), pack);
     if (without_loose) allowed &= ~touched;
 
-    if (row_has(FLAG_GUIDED)) {
+    // Where a thread holds one pack, code size matters more than speed, and the loop below does these too.
+    bool singly = PACKS == 1u && row_has(FLAG_GUIDED | FLAG_ROUNDED);
+    if (PACKS > 1u && row_has(FLAG_GUIDED)) {
         Values base = load_unconditional(pack);
         UNROLL for (uint i = 0u; i < HELD; i++)
             values.bits[i] = floatBitsToUint(guided(sanitize(values.bits[i]), sanitize(base.bits[i])));
     }
-    if (row_has(FLAG_ROUNDED)) {
+    if (PACKS > 1u && row_has(FLAG_ROUNDED)) {
         UNROLL for (uint i = 0u; i < HELD; i++)
             values.bits[i] = floatBitsToUint(rounded_to_bfloat16(sanitize(values.bits[i])));
     }
-    for (uint left = (touched | marked) & allowed; left != 0u; left &= left - 1u) {
+    [[dont_unroll]] for (uint left = singly ? allowed : (touched | marked) & allowed; left != 0u; left &= left - 1u) {
         uint index = lowest_bit(left), column = column_at(pack, index);
-        uvec4 entry = tally_of(column, (touched >> index & 1u) != 0u);
-        float score = adjusted(sanitize(pick(values, index)), column, entry, (marked >> index & 1u) != 0u);
-        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = i == index ? floatBitsToUint(score) : values.bits[i];
+        float score = sanitize(pick(values, index));
+        if (singly) score = guided_and_rounded(score, min(column, vocab - 1u));
+        score = adjusted(score, column, tally_of(column, (touched >> index & 1u) != 0u), (marked >> index & 1u) != 0u);
+        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = either(i == index, floatBitsToUint(score), values.bits[i]);
     }
-    if (allowed != ALL_BITS >> (32u - HELD)) {
-        UNROLL for (uint i = 0u; i < HELD; i++) if ((allowed >> i & 1u) == 0u) values.bits[i] = MINUS_INFINITY_BITS;
-    }
+    UNROLL for (uint i = 0u; i < HELD; i++)
+        values.bits[i] = either((allowed & 1u << i) != 0u, values.bits[i], MINUS_INFINITY_BITS);
 }
 
 // Raw values skip the rules.
@@ -967,11 +986,9 @@ DEVICE uint key_from(uint logit, uint column, uvec4 entry) {
     uint bit = 1u << (column & 31u), byte_at = mask_row() + column;
     bool allowed = (bitmaps.masked[0] & bitmaps.allowed[0] & bit) != 0u, marked = (bitmaps.marked[0] & bit) != 0u;
     if (has_option(OPTION_MASK_BYTES)) allowed = allowed && (mask[byte_at >> 2] >> (byte_at & 3u) * 8u & 1u) != 0u;
-    float score = sanitize(logit);
-    if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(column)));
-    if (row_has(FLAG_ROUNDED)) score = rounded_to_bfloat16(score);
+    float score = guided_and_rounded(sanitize(logit), column);
     if (entry.x == 0u) entry = tally_of(column, (bitmaps.touched[0] & bit) != 0u);
-    if (entry.x != 0u || marked) score = adjusted(score, column, entry, marked);
+    score = adjusted(score, column, entry, marked);
     return allowed ? key_of(floatBitsToUint(score)) : 0u;
 }
 // The tokens still in the running: an interval of ranks, and a scale. It mirrors

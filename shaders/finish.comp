@@ -50,6 +50,7 @@ uint subgroup_id() { return gl_SubgroupID; }
 uint subgroup_count() { return gl_NumSubgroups; }
 uint subgroup_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
 uint thread_id() { return subgroup_id() * subgroup_width() + lane_id(); }
+bool in_first_subgroup() { return gl_SubgroupID == 0u; }
 uint group_x() { return gl_WorkGroupID.x; }
 uint group_y() { return gl_WorkGroupID.y; }
 uint group_z() { return gl_WorkGroupID.z; }
@@ -66,6 +67,8 @@ void await_previous() {}
 void release_next() {}
 void mirror_word(uint at, uint value) {}
 
+uint unforeseen_zero() { return 0u; }
+uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
@@ -261,6 +264,12 @@ DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
 
 DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : quad.y) : (i == 2u ? quad.z : quad.w); }
 
+// The same for an index that is not a constant.
+DEVICE uint pick_word(uvec4 quad, uint i) {
+    bool odd = (i & 1u) != 0u;
+    return either((i & 2u) != 0u, either(odd, quad.w, quad.z), either(odd, quad.y, quad.x));
+}
+
 DEVICE float to_uniform(uvec2 bits) {
     return min(mul(add(to_float(bits), 0.5f), 5.421011e-20f), 9.9999994e-01f);
 }
@@ -281,7 +290,7 @@ DEVICE uvec4 roll(Dice dice, uint quad, uint word) {
 }
 
 DEVICE uvec2 noise_bits(Dice dice, uint token) {
-    return uvec2(word_of(roll(dice, token >> 2, 1u), token & 3u), word_of(roll(dice, token >> 2, 0u), token & 3u));
+    return uvec2(pick_word(roll(dice, token >> 2, 1u), token), pick_word(roll(dice, token >> 2, 0u), token));
 }
 
 struct HighWords { uint word[PACK + 4u]; };
@@ -338,7 +347,7 @@ DEVICE uvec2 workgroup_sum(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_add(value, partials[partials_at + i]);
     }
     return subgroup_sum(value);
@@ -351,7 +360,7 @@ DEVICE uvec2 workgroup_max(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_max(value, partials[partials_at + i]);
     }
     return subgroup_max(value);
@@ -364,7 +373,7 @@ DEVICE uvec2 workgroup_max_each(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = max_each(value, partials[partials_at + i]);
     }
     return subgroup_max_each(value);
@@ -377,7 +386,7 @@ DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = add_floats(value, partials[partials_at + i]);
     }
     return subgroup_sum_floats(value);
@@ -401,7 +410,7 @@ DEVICE Scan workgroup_scan(uvec2 value) {
     if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = wide_add(scan.ahead, value);
     barrier();
     uvec2 earlier = WIDE_ZERO, total = WIDE_ZERO;
-    for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
+    [[dont_unroll]] for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
         uvec2 partial = partials[partials_at + i];
         total = wide_add(total, partial);
         if (i < subgroup_id()) earlier = wide_add(earlier, partial);
@@ -419,7 +428,7 @@ DEVICE uint workgroup_count_ahead(uint count) {
     barrier();
     uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
             earlier += partials[partials_at + i].x;
     }
     return subgroupAdd(earlier) + through - count;
@@ -572,7 +581,7 @@ DEVICE void open_row() {
 
 DEVICE void await_progress() {
     await_previous();
-    progress = state_quads[block >> 2];
+    progress = state_quads[(block >> 2) + unforeseen_zero()];
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
@@ -601,7 +610,7 @@ DEVICE uint given_token(uint i) {
 // Whether a sorted list in the block holds a token.
 DEVICE bool is_listed(uint token, uint list_at, uint count) {
     bool listed = false;
-    for (uint low = 0u, high = count; low < high && !listed;) {
+    [[dont_unroll]] for (uint low = 0u, high = count; low < high && !listed;) {
         uint middle = (low + high) >> 1, member = state[block + list_at + middle];
         listed = member == token;
         if (member < token) low = middle + 1u; else high = middle;
@@ -630,7 +639,7 @@ DEVICE uint roster_word(uint i) { return block + row_roster_at + 2u * i; }
 DEVICE uvec4 tally_of(uint column, bool touched) {
     uvec4 entry = NO_ENTRY;
     bool searching = touched;
-    for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
+    [[dont_unroll]] for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
         entry = state_quads[tally_word(slot) >> 2];
         searching = entry.x != 0u && entry.x != column + 1u;
     }
@@ -663,7 +672,7 @@ DEVICE void move_window(uint from, uint to) {
     uint shorter = min(from, to), longer = max(from, to);
     uint early = window_start(shorter, row_penalty_window), late = window_start(longer, row_penalty_window);
     uint entering_at = max(shorter, late), entering = longer - entering_at, leaving = min(late, shorter) - early;
-    for (uint i = thread_id(); i < entering + leaving; i += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint i = thread_id(); i < entering + leaving; i += WORKGROUP_SIZE) {
         uint place = i < entering ? entering_at + i : early + (i - entering);
         tally(stored_token(place), place, (i < entering) == (from < to) ? 1u : ALL_BITS, false);
     }
@@ -717,9 +726,11 @@ DEVICE uint column_at(uint pack, uint i) { return (pack + (i / PACK) * chunks) *
 
 // Registers cannot be indexed by a variable.
 DEVICE uint pick(Values values, uint index) {
-    uint bits = 0u;
-    UNROLL for (uint i = 0u; i < HELD; i++) bits = i == index ? values.bits[i] : bits;
-    return bits;
+    UNROLL for (uint bit = 0u; bit < 5u; bit++) {
+        UNROLL for (uint i = 0u; i < HELD >> (bit + 1u); i++)
+            values.bits[i] = either((index >> bit & 1u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    }
+    return values.bits[0];
 }
 
 // A 16-bit element, in the upper half, which for bfloat16 is its float32.
@@ -860,9 +871,14 @@ DEVICE float rounded_to_bfloat16(float score) {
     return is_finite(score) ? saturate(uintBitsToFloat((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u)) : score;
 }
 
+DEVICE float guided_and_rounded(float score, uint column) {
+    if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(column)));
+    return row_has(FLAG_ROUNDED) ? rounded_to_bfloat16(score) : score;
+}
+
 // The window's counts (all, accepted only) once the drafts before this position have moved it.
 DEVICE uvec2 counts_after_drafts(uint token, uvec2 counts) {
-    for (uint place = row_length; place < history_length(); place++) {
+    [[dont_unroll]] for (uint place = row_length; place < history_length(); place++) {
         if (token_at(place) == token) counts = uvec2(counts.x + 1u, counts.y + 1u);
         uint leaving = place - row_penalty_window;
         if (place >= row_penalty_window && token_at(leaving) == token)
@@ -893,6 +909,7 @@ DEVICE float repeat_penalised(float score, uint length) {
 
 // The rules that reach only a few tokens.
 DEVICE float adjusted(float score, uint column, uvec4 entry, bool marked) {
+    if (entry.x == 0u && !marked) return score;
     uvec2 counts = uvec2(entry.y, entry.z);
     uint mark = 0u;
     if (marked) {
@@ -925,24 +942,26 @@ DEVICE void apply_rules(INOUT(Values) values, uint pack, Bitmaps bitmaps, bool w
     if (has_option(OPTION_MASK_BYTES)) allowed &= bool_mask_bits(mask_row(), pack);
     if (without_loose) allowed &= ~touched;
 
-    if (row_has(FLAG_GUIDED)) {
+    // Where a thread holds one pack, code size matters more than speed, and the loop below does these too.
+    bool singly = PACKS == 1u && row_has(FLAG_GUIDED | FLAG_ROUNDED);
+    if (PACKS > 1u && row_has(FLAG_GUIDED)) {
         Values base = load_unconditional(pack);
         UNROLL for (uint i = 0u; i < HELD; i++)
             values.bits[i] = floatBitsToUint(guided(sanitize(values.bits[i]), sanitize(base.bits[i])));
     }
-    if (row_has(FLAG_ROUNDED)) {
+    if (PACKS > 1u && row_has(FLAG_ROUNDED)) {
         UNROLL for (uint i = 0u; i < HELD; i++)
             values.bits[i] = floatBitsToUint(rounded_to_bfloat16(sanitize(values.bits[i])));
     }
-    for (uint left = (touched | marked) & allowed; left != 0u; left &= left - 1u) {
+    [[dont_unroll]] for (uint left = singly ? allowed : (touched | marked) & allowed; left != 0u; left &= left - 1u) {
         uint index = lowest_bit(left), column = column_at(pack, index);
-        uvec4 entry = tally_of(column, (touched >> index & 1u) != 0u);
-        float score = adjusted(sanitize(pick(values, index)), column, entry, (marked >> index & 1u) != 0u);
-        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = i == index ? floatBitsToUint(score) : values.bits[i];
+        float score = sanitize(pick(values, index));
+        if (singly) score = guided_and_rounded(score, min(column, vocab - 1u));
+        score = adjusted(score, column, tally_of(column, (touched >> index & 1u) != 0u), (marked >> index & 1u) != 0u);
+        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = either(i == index, floatBitsToUint(score), values.bits[i]);
     }
-    if (allowed != ALL_BITS >> (32u - HELD)) {
-        UNROLL for (uint i = 0u; i < HELD; i++) if ((allowed >> i & 1u) == 0u) values.bits[i] = MINUS_INFINITY_BITS;
-    }
+    UNROLL for (uint i = 0u; i < HELD; i++)
+        values.bits[i] = either((allowed & 1u << i) != 0u, values.bits[i], MINUS_INFINITY_BITS);
 }
 
 // Raw values skip the rules.
@@ -967,11 +986,9 @@ DEVICE uint key_from(uint logit, uint column, uvec4 entry) {
     uint bit = 1u << (column & 31u), byte_at = mask_row() + column;
     bool allowed = (bitmaps.masked[0] & bitmaps.allowed[0] & bit) != 0u, marked = (bitmaps.marked[0] & bit) != 0u;
     if (has_option(OPTION_MASK_BYTES)) allowed = allowed && (mask[byte_at >> 2] >> (byte_at & 3u) * 8u & 1u) != 0u;
-    float score = sanitize(logit);
-    if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(column)));
-    if (row_has(FLAG_ROUNDED)) score = rounded_to_bfloat16(score);
+    float score = guided_and_rounded(sanitize(logit), column);
     if (entry.x == 0u) entry = tally_of(column, (bitmaps.touched[0] & bit) != 0u);
-    if (entry.x != 0u || marked) score = adjusted(score, column, entry, marked);
+    score = adjusted(score, column, entry, marked);
     return allowed ? key_of(floatBitsToUint(score)) : 0u;
 }
 // The tokens still in the running: an interval of ranks, and a scale. It mirrors
@@ -1038,9 +1055,10 @@ DEVICE void resume_survivors() {
 // a collective of the workgroup.
 
 #define CHUNKS_AT_ONCE 12u
+#define COMPARED_AT_ONCE 8u
 #define NO_BOUND ALL_BITS
 
-SHARED uvec2 candidates[CAPACITY];
+SHARED uvec2 candidates[CAPACITY + COMPARED_AT_ONCE];
 SHARED uint chunk_list[CAPACITY];
 SHARED uint counters[2];
 
@@ -1091,7 +1109,7 @@ DEVICE ChunkWords chunk_words(uint array, uint first_chunk) {
 
 DEVICE uint own_maximum(uint array) {
     uint most = 0u;
-    for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
         ChunkWords key_words = chunk_words(array, first_chunk);
         UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
             uint key = key_words.word[turn];
@@ -1103,7 +1121,7 @@ DEVICE uint own_maximum(uint array) {
 
 // Lists the chunks of this thread's lot whose bits are set, and clears the bits.
 DEVICE void list_lot(uint first_chunk, INOUT(uint) reaching) {
-    for (; reaching != 0u; reaching &= reaching - 1u) {
+    [[dont_unroll]] for (; reaching != 0u; reaching &= reaching - 1u) {
         uint slot = atomicAdd(counters[0], 1u) - counted.x;
         if (slot < CAPACITY) chunk_list[slot] = first_chunk + lowest_bit(reaching) * WORKGROUP_SIZE;
     }
@@ -1114,7 +1132,7 @@ DEVICE void list_lot(uint first_chunk, INOUT(uint) reaching) {
 DEVICE void list_chunks(uint array, uint own_most, uint bound) {
     if (own_most >= bound) {
         uint reaching = 0u;
-        for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
             ChunkWords key_words = chunk_words(array, first_chunk);
             UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
                 uint key = key_words.word[turn];
@@ -1248,7 +1266,7 @@ DEVICE uint bound_for_count(uint count) {
     if (count <= WORKGROUP_SIZE / 2u) {
         if (may_survive(own_best)) atomicAdd(histogram[bin_below_best(own_best)], 1u);
     } else {
-        for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
             ChunkWords key_words = chunk_words(maxima, first_chunk);
             UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
                 uint key = key_words.word[turn];
@@ -1268,7 +1286,7 @@ DEVICE uint bound_for_count(uint count) {
 
 // A key down to which the chunks' maxima alone have this mass.
 DEVICE uint bound_for_mass(uvec2 mass) {
-    for (uint chunk = thread_id(); chunk < chunk_count; chunk += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint chunk = thread_id(); chunk < chunk_count; chunk += WORKGROUP_SIZE) {
         uint key = scratch[maxima + chunk];
         if (may_survive(key)) histogram_add(bin_below_best(key), mass_of(key));
     }
@@ -1279,7 +1297,12 @@ DEVICE uint bound_for_mass(uvec2 mass) {
 // Where a rank belongs among the candidates from `begin` to `end`.
 DEVICE uint place_among(uvec2 rank, uint begin, uint end) {
     uint place = begin;
-    for (uint i = begin; i < end; i++) place += uint(wide_less(rank, candidates[i]));
+    [[dont_unroll]] for (uint i = begin; i < end; i += COMPARED_AT_ONCE) {
+        UNROLL for (uint j = 0u; j < COMPARED_AT_ONCE; j++) {
+            bool ahead = wide_less(rank, candidates[i + j]);
+            if (ahead && j < end - i) place++;
+        }
+    }
     return place;
 }
 
@@ -1340,10 +1363,10 @@ DEVICE void narrow(uvec2 last, bool they_fit) {
     }
     Span span = span_of(kept.first, last);
     Sweep sweep = sweep_over(span);
-    for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
         Pack pack = read_item(sweep, item);
         uint run = false && is_run(pack, span) ? PACK : 1u;
-        for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
+        [[dont_unroll]] for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
             uvec2 rank = rank_in(pack, lowest_bit(left));
             if (holds(span, rank)) {
                 uint slot = atomicAdd(counters[1], 1u) - counted.y;
@@ -1428,7 +1451,7 @@ DEVICE bool tiles_have(Span span, uint wanted) {
 
 DEVICE uvec2 sum_of_tiles() {
     uvec2 mass = WIDE_ZERO;
-    for (uint i = thread_id(); i * run_length < vocab; i += WORKGROUP_SIZE)
+    [[dont_unroll]] for (uint i = thread_id(); i * run_length < vocab; i += WORKGROUP_SIZE)
         mass = wide_add(mass, stored_rank(tile_masses_at(), i));
     return workgroup_sum(mass);
 }
@@ -1441,7 +1464,7 @@ DEVICE Totals workgroup_totals(Span span, uint wanted, uint least_nearness) {
         return totals;
     }
     if (is_ranked(span.last)) {
-        for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
+        [[dont_unroll]] for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
             uvec2 rank = ranked(i);
             if (wide_less(rank, span.last)) break;
             if (wide_less(span.first, rank)) continue;
@@ -1449,10 +1472,10 @@ DEVICE Totals workgroup_totals(Span span, uint wanted, uint least_nearness) {
         }
     } else {
         Sweep sweep = sweep_over(span);
-        for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
+        [[dont_unroll]] for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
             Pack pack = read_item(sweep, item);
             uint run = true && is_run(pack, span) ? PACK : 1u;
-            for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
+            [[dont_unroll]] for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
                 uvec2 rank = rank_in(pack, lowest_bit(left));
                 if (holds(span, rank)) {
                     add_to_totals(totals, rank, run, wanted, least_nearness);
@@ -1474,7 +1497,7 @@ DEVICE Totals workgroup_totals(Span span, uint wanted, uint least_nearness) {
 // `wanted` has STEP_ bits, with at most one of MASS, SPREAD and ENDS.
 DEVICE Totals subgroup_totals(Span span, uint wanted, uint least_nearness) {
     Totals totals = no_totals();
-    for (uint i = lane_id(), run = 1u; i < ranked_count; i += subgroup_width()) {
+    [[dont_unroll]] for (uint i = lane_id(), run = 1u; i < ranked_count; i += subgroup_width()) {
         uvec2 rank = candidate(i);
         if (wide_less(rank, span.last)) break;
         if (wide_less(span.first, rank)) continue;
@@ -1524,7 +1547,7 @@ DEVICE uvec2 workgroup_scan_ranked(Cut cut) {
     if (ranked_count == 0u) return WIDE_ZERO;
     if (!cut.by_mass && !wide_less(kept.first, ranked(0u)))
         return cut.target.x <= ranked_count ? ranked(cut.target.x - 1u) : WIDE_ZERO;
-    for (uint first = 0u; first < ranked_count; first += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint first = 0u; first < ranked_count; first += WORKGROUP_SIZE) {
         uint i = first + thread_id();
         uvec2 rank = i < ranked_count ? ranked(i) : WIDE_ZERO, weight = WIDE_ZERO;
         if (holds(kept, rank)) weight = weight_of(cut, rank.y);
@@ -1542,7 +1565,7 @@ DEVICE uvec2 subgroup_scan_ranked(Cut cut) {
     if (ranked_count == 0u) return WIDE_ZERO;
     if (!cut.by_mass && !wide_less(kept.first, candidate(0u)))
         return cut.target.x <= ranked_count ? candidate(cut.target.x - 1u) : WIDE_ZERO;
-    for (uint first = 0u; first < ranked_count; first += subgroup_width()) {
+    [[dont_unroll]] for (uint first = 0u; first < ranked_count; first += subgroup_width()) {
         uint i = first + lane_id();
         uvec2 rank = i < ranked_count ? candidate(i) : WIDE_ZERO, weight = WIDE_ZERO;
         if (holds(kept, rank)) weight = weight_of(cut, rank.y);
@@ -1597,7 +1620,7 @@ DEVICE uvec2 select_by_radix(Cut cut) {
         Span span = kept;
         if (cut.order == BY_RANK) span = range;
         if (is_ranked(span.last)) {
-            for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
+            [[dont_unroll]] for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
                 uvec2 rank = ranked(i);
                 if (wide_less(rank, span.last)) break;
                 if (wide_less(span.first, rank)) continue;
@@ -1605,10 +1628,10 @@ DEVICE uvec2 select_by_radix(Cut cut) {
             }
         } else {
             Sweep sweep = sweep_over(span);
-            for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
+            [[dont_unroll]] for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
                 Pack pack = read_item(sweep, item);
                 uint run = (cut.order != BY_RANK || pass.shift >= 3u) && is_run(pack, span) ? PACK : 1u;
-                for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
+                [[dont_unroll]] for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
                     uvec2 rank = rank_in(pack, lowest_bit(left));
                     if (holds(span, rank)) {
                         add_to_pass(pass, cut, rank, run);
@@ -1793,7 +1816,7 @@ DEVICE void workgroup_filter(bool measured) {
     proposed = WIDE_MOST;
     decided = false;
     bool drawing = false;
-    for (uint at = CHAIN_AT; !drawing; at++) {
+    [[dont_unroll]] for (uint at = CHAIN_AT; !drawing; at++) {
         uint bits = record[at], op = bits & OP_BITS;
         drawing = op == OP_DRAW;
         if (op == OP_TOSS && !(coin(STREAM_XTC) < row_xtc_probability)) at += 3u;
@@ -1817,7 +1840,7 @@ DEVICE void subgroup_filter(bool measured) {
     proposed = WIDE_MOST;
     decided = false;
     bool drawing = false;
-    for (uint at = CHAIN_AT; !drawing; at++) {
+    [[dont_unroll]] for (uint at = CHAIN_AT; !drawing; at++) {
         uint bits = record[at], op = bits & OP_BITS;
         drawing = op == OP_DRAW;
         if (drawing && !measured) break;
@@ -1872,7 +1895,7 @@ DEVICE Winner workgroup_winner(Winner leader) {
     uint own = partials_at + min(lane_id(), subgroup_count() - 1u);
     leader = winner_of(leading_values[own], partials[own]);
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             leader = better_of(leader, winner_of(leading_values[partials_at + i], partials[partials_at + i]));
     }
     return subgroup_winner(leader);
@@ -1910,7 +1933,7 @@ DEVICE void contend(INOUT(Winner) leader, uvec2 rank, Dice dice, float inverse_t
 DEVICE Winner contend_raw(Dice dice, float least, float inverse_total) {
     Winner leader = winner_of(0u, WIDE_ZERO);
     Sweep sweep = sweep_over(kept);
-    for (uint first = sweep.begin; first < sweep.end; first += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint first = sweep.begin; first < sweep.end; first += WORKGROUP_SIZE) {
         if (first + thread_id() < sweep.end) {
             Pack pack = read_item(sweep, first + thread_id());
             HighWords high = high_words(dice, vocab_start + pack.column);
@@ -1920,7 +1943,7 @@ DEVICE Winner contend_raw(Dice dice, float least, float inverse_total) {
                 float gap = sub(min(uintBitsToFloat(pack.scores.bits[i]), HUGE), score_of(best_key)) + 4e-38f;
                 if (may_reach(least, max(gap * scale, -HUGE), high.word[i])) hopeful |= 1u << i;
             }
-            for (hopeful &= near_span(pack, kept); hopeful != 0u; hopeful &= hopeful - 1u) {
+            [[dont_unroll]] for (hopeful &= near_span(pack, kept); hopeful != 0u; hopeful &= hopeful - 1u) {
                 uvec2 rank = rank_in(pack, lowest_bit(hopeful));
                 if (holds(kept, rank)) contend(leader, rank, dice, inverse_total);
             }
@@ -1943,7 +1966,7 @@ DEVICE Winner workgroup_draw(uint stream, float inverse_total) {
     float least = inverse_total != 0.0f ? -HUGE : LEAST_NOISE;  // the winner reaches this
     Winner leader = winner_of(0u, WIDE_ZERO);
     if (!is_ranked(kept.last)) return workgroup_winner(contend_raw(dice, least, inverse_total));
-    for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
         uvec2 rank = ranked(i);
         if (wide_less(rank, kept.last)) break;
         if (wide_less(kept.first, rank)) continue;
@@ -1977,7 +2000,7 @@ DEVICE Winner subgroup_draw(uint stream, float inverse_total) {
     Dice dice = row_dice(stream);
     float least = inverse_total != 0.0f ? -HUGE : LEAST_NOISE;  // the winner reaches this
     Winner leader = winner_of(0u, WIDE_ZERO);
-    for (uint i = lane_id(), run = 1u; i < ranked_count; i += subgroup_width()) {
+    [[dont_unroll]] for (uint i = lane_id(), run = 1u; i < ranked_count; i += subgroup_width()) {
         uvec2 rank = candidate(i);
         if (wide_less(rank, kept.last)) break;
         if (wide_less(kept.first, rank)) continue;
@@ -2025,7 +2048,7 @@ DEVICE float rough_weight(float score) { return rough_exp2(sub(score, score_of(b
 DEVICE uvec2 weigh_around(uvec2 tested) {
     Sweep sweep = sweep_over(span_of(WIDE_MOST, tested));
     float tying = least_logit(tested.y), beating = least_logit(tested.y + 1u), ahead = 0.0f, rest = 0.0f;
-    for (uint item = thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint item = thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
         Pack pack = read_item(sweep, item);
         drop_nans(pack.scores);
         float pack_ahead = 0.0f, pack_rest = 0.0f;
@@ -2047,7 +2070,7 @@ DEVICE uint test_nucleus(uvec2 tested) {
     float weight = rough_weight(score_of(tested.y));
     float behind = float(PACK << chunk_shift) * weight;  // the most that a chunk can have behind it
     float reaching = 0.0f, others = 0.0f, least = 0.0f;
-    for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
         ChunkWords key_words = chunk_words(maxima, first_chunk);
         ChunkWords relative_mass_words = chunk_words(race_masses(), first_chunk);
         UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
@@ -2077,7 +2100,7 @@ DEVICE Winner draw_listed(float least) {
     Dice dice = row_dice(STREAM_DRAW);
     Winner leader = winner_of(0u, WIDE_ZERO);
     uint tokens_each = PACK << chunk_shift;
-    for (uint item = thread_id(); item < listed_count * tokens_each; item += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint item = thread_id(); item < listed_count * tokens_each; item += WORKGROUP_SIZE) {
         uint chunk = chunk_list[item / PACK >> chunk_shift], part = item & (tokens_each - 1u);
         uint column = column_at(chunk, part);
         if (is_loose(chunk)) column = part == 0u ? loose_column(chunk) : vocab;
@@ -2096,7 +2119,7 @@ DEVICE uvec2 race(uint own_bound, uint top_bound) {
     float best = score_of(best_key), top = score_of(top_bound), margin = RACE_MARGIN;
     if (abs(best) > 1e9f) return WIDE_ZERO;
     apply(OP_TEMPERATURE);
-    for (uint turn = 0u; turn < RACE_ROUNDS; turn++) {
+    [[dont_unroll]] for (uint turn = 0u; turn < RACE_ROUNDS; turn++) {
         // No token of an unlisted chunk can reach `least`, whatever the rounding of its bound.
         float threshold = top - margin * temperature - abs(top) * 2e-6f;
         float least = (threshold - best) * scale + (abs(threshold) + abs(best)) * 5e-7f * scale + 0.002f;
@@ -2143,11 +2166,13 @@ DEVICE void write_top(uint position, uint i, uint token, uint bits) {
 // By the whole workgroup.
 DEVICE void pad_logprobs(uint position) {
     if (thread_id() == 0u) write_logprob(position, MINUS_INFINITY_BITS, ALL_BITS);
-    for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) write_top(position, i, NO_TOKEN, MINUS_INFINITY_BITS);
+    [[dont_unroll]] for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) write_top(position, i, NO_TOKEN, MINUS_INFINITY_BITS);
 }
 // One workgroup per row runs the filters and draws. For a plain step it also pushes the token.
 
 #define FEW_CANDIDATES 256u
+
+SHARED uvec4 shared_progress;
 
 struct Outcome { uint token; uint status; uint key; bool passed; };  // the key is 0 unless a token was drawn
 
@@ -2156,9 +2181,9 @@ DEVICE void release_stops() {
     holding = false;
     open_source(false, false, 0u);
     own_best = 0u;
-    for (uint chunk = thread_id(); chunk < chunks; chunk += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint chunk = thread_id(); chunk < chunks; chunk += WORKGROUP_SIZE) {
         uint most = 0u;
-        for (uint j = 0u; j < 1u << chunk_shift; j++) {
+        [[dont_unroll]] for (uint j = 0u; j < 1u << chunk_shift; j++) {
             Values keys = read_keys(chunk + j * chunks);
             UNROLL for (uint i = 0u; i < PACK; i++) most = max(most, keys.bits[i]);
         }
@@ -2173,14 +2198,18 @@ DEVICE void narrow_for_first_filter() {
     narrow(kept.last, false);
 }
 
-// Reads this thread's share of prepare's output, all at once: sets own_best, and returns whether there
-// was a NaN and the largest race bound.
-DEVICE uvec2 read_prepared(bool racing) {
+struct Prepared { uint best; uint bound; uint own_bound; bool has_nan; };
+
+// A collective, which reads prepare's output and the row's progress in one round of loads.
+DEVICE Prepared await_prepared(bool racing) {
+    await_progress();
+    release_next();
+    open_source(false, has_option(OPTION_SORTED), count_loose());
     uint nans = thread_id() * PREPARE_WORKGROUP < chunks ? scratch[scratch_at() + nans_at + thread_id()] : 0u;
     uint own_bound = 0u;
     own_best = 0u;
     if (racing) {
-        for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
             ChunkWords key_words = chunk_words(maxima, first_chunk);
             ChunkWords bound_words = chunk_words(race_bounds(), first_chunk);
             UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
@@ -2193,41 +2222,47 @@ DEVICE uvec2 read_prepared(bool racing) {
     } else {
         own_best = own_maximum(maxima);
     }
-    for (uint i = thread_id() + WORKGROUP_SIZE; i * PREPARE_WORKGROUP < chunks; i += WORKGROUP_SIZE)
+    [[dont_unroll]] for (uint i = thread_id() + WORKGROUP_SIZE; i * PREPARE_WORKGROUP < chunks; i += WORKGROUP_SIZE)
         nans |= scratch[scratch_at() + nans_at + i];
-    return uvec2(nans, own_bound);
+
+    // Through shared memory, the progress becomes the same for all threads in the compiler's eyes too.
+    if (thread_id() == 0u) shared_progress = progress;
+    // No key is this large, so the flag rides along with a bound that only rows without NaN use.
+    uvec2 top = workgroup_max_each(uvec2(own_best, nans != 0u ? ALL_BITS : own_bound));
+    progress = shared_progress;
+    chunk_count = chunks + count_loose();
+    Prepared prepared;
+    prepared.best = top.x;
+    prepared.has_nan = top.y == ALL_BITS;
+    prepared.bound = prepared.has_nan ? workgroup_max_each(uvec2(own_bound, 0u)).x : top.y;
+    prepared.own_bound = own_bound;
+    return prepared;
 }
 
-DEVICE void decide(INOUT(Outcome) outcome, bool measured, bool racing, uvec2 own_words) {
-    uint own_bound = own_words.y;
-    // No key is this large, so the flag rides along with a bound that only rows without NaN use.
-    uvec2 top = workgroup_max_each(uvec2(own_best, own_words.x != 0u ? ALL_BITS : own_bound));
-    if (top.y == ALL_BITS) {
-        outcome.status = STATUS_NAN;
-        top.y = workgroup_max_each(uvec2(own_bound, 0u)).x;
-    }
-    if (FULL != 0u && top.x == 0u && holding) {
+DEVICE void decide(INOUT(Outcome) outcome, Prepared prepared, bool measured, bool racing) {
+    if (prepared.has_nan) outcome.status = STATUS_NAN;
+    if (FULL != 0u && prepared.best == 0u && holding) {
         release_stops();
         racing = false;
-        top.x = workgroup_max_each(uvec2(own_best, 0u)).x;
+        prepared.best = workgroup_max_each(uvec2(own_best, 0u)).x;
     }
-    if (top.x == 0u) {
+    if (prepared.best == 0u) {
         outcome.status |= STATUS_EMPTY;
         return;
     }
 
-    keep_everything(top.x);
+    keep_everything(prepared.best);
     bool narrows = !whole_row && row_has(FLAG_BOUNDED), passed = true;
     if ((racing || narrows) && row_has(FLAG_MIN_P_BOUNDS)) kept.last = min_p_end();
     uvec2 rank = WIDE_ZERO;
     if (racing) {
-        rank = race(own_bound, top.y);
-        if (rank.y == 0u) keep_everything(top.x);
+        rank = race(prepared.own_bound, prepared.bound);
+        if (rank.y == 0u) keep_everything(prepared.best);
     } else if (narrows) {
         narrow_for_first_filter();
         // For a few candidates one subgroup is faster: it has the multiprocessor to itself, and no barriers.
         if (is_ranked(kept.last) && ranked_count <= FEW_CANDIDATES && !row_has(FLAG_TYPICAL)) {
-            if (subgroup_id() != 0u) return;
+            if (!in_first_subgroup()) return;
             subgroup_filter(measured);
             rank = subgroup_choose(passed);
         }
@@ -2277,10 +2312,7 @@ DEVICE void run() {
     everyone = 0u;
     bool measured = has_option(OPTION_MEASURED) || row_has(FLAG_PROCESSED_LOGPROBS);
     bool racing = has_option(OPTION_RACE) && row_has(FLAG_RACES) && !measured;
-    await_progress();
-    release_next();
-    open_source(false, has_option(OPTION_SORTED), count_loose());
-    uvec2 own_words = read_prepared(racing);
+    Prepared prepared = await_prepared(racing);
     hold_stops_if_early();
 
     Outcome outcome;
@@ -2289,7 +2321,7 @@ DEVICE void run() {
     outcome.key = 0u;
     outcome.passed = false;
     if (row_has(FLAG_LIVE) && row_stopped == 0u) {
-        if (history_length() < row_capacity) decide(outcome, measured, racing, own_words);
+        if (history_length() < row_capacity) decide(outcome, prepared, measured, racing);
         else outcome.status = STATUS_FULL;
     }
     if (thread_id() != 0u) return;

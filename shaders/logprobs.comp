@@ -50,6 +50,7 @@ uint subgroup_id() { return gl_SubgroupID; }
 uint subgroup_count() { return gl_NumSubgroups; }
 uint subgroup_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
 uint thread_id() { return subgroup_id() * subgroup_width() + lane_id(); }
+bool in_first_subgroup() { return gl_SubgroupID == 0u; }
 uint group_x() { return gl_WorkGroupID.x; }
 uint group_y() { return gl_WorkGroupID.y; }
 uint group_z() { return gl_WorkGroupID.z; }
@@ -66,6 +67,8 @@ void await_previous() {}
 void release_next() {}
 void mirror_word(uint at, uint value) {}
 
+uint unforeseen_zero() { return 0u; }
+uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
@@ -261,6 +264,12 @@ DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
 
 DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : quad.y) : (i == 2u ? quad.z : quad.w); }
 
+// The same for an index that is not a constant.
+DEVICE uint pick_word(uvec4 quad, uint i) {
+    bool odd = (i & 1u) != 0u;
+    return either((i & 2u) != 0u, either(odd, quad.w, quad.z), either(odd, quad.y, quad.x));
+}
+
 DEVICE float to_uniform(uvec2 bits) {
     return min(mul(add(to_float(bits), 0.5f), 5.421011e-20f), 9.9999994e-01f);
 }
@@ -281,7 +290,7 @@ DEVICE uvec4 roll(Dice dice, uint quad, uint word) {
 }
 
 DEVICE uvec2 noise_bits(Dice dice, uint token) {
-    return uvec2(word_of(roll(dice, token >> 2, 1u), token & 3u), word_of(roll(dice, token >> 2, 0u), token & 3u));
+    return uvec2(pick_word(roll(dice, token >> 2, 1u), token), pick_word(roll(dice, token >> 2, 0u), token));
 }
 
 struct HighWords { uint word[PACK + 4u]; };
@@ -338,7 +347,7 @@ DEVICE uvec2 workgroup_sum(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_add(value, partials[partials_at + i]);
     }
     return subgroup_sum(value);
@@ -351,7 +360,7 @@ DEVICE uvec2 workgroup_max(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_max(value, partials[partials_at + i]);
     }
     return subgroup_max(value);
@@ -364,7 +373,7 @@ DEVICE uvec2 workgroup_max_each(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = max_each(value, partials[partials_at + i]);
     }
     return subgroup_max_each(value);
@@ -377,7 +386,7 @@ DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = add_floats(value, partials[partials_at + i]);
     }
     return subgroup_sum_floats(value);
@@ -401,7 +410,7 @@ DEVICE Scan workgroup_scan(uvec2 value) {
     if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = wide_add(scan.ahead, value);
     barrier();
     uvec2 earlier = WIDE_ZERO, total = WIDE_ZERO;
-    for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
+    [[dont_unroll]] for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
         uvec2 partial = partials[partials_at + i];
         total = wide_add(total, partial);
         if (i < subgroup_id()) earlier = wide_add(earlier, partial);
@@ -419,7 +428,7 @@ DEVICE uint workgroup_count_ahead(uint count) {
     barrier();
     uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
             earlier += partials[partials_at + i].x;
     }
     return subgroupAdd(earlier) + through - count;
@@ -572,7 +581,7 @@ DEVICE void open_row() {
 
 DEVICE void await_progress() {
     await_previous();
-    progress = state_quads[block >> 2];
+    progress = state_quads[(block >> 2) + unforeseen_zero()];
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
@@ -601,7 +610,7 @@ DEVICE uint given_token(uint i) {
 // Whether a sorted list in the block holds a token.
 DEVICE bool is_listed(uint token, uint list_at, uint count) {
     bool listed = false;
-    for (uint low = 0u, high = count; low < high && !listed;) {
+    [[dont_unroll]] for (uint low = 0u, high = count; low < high && !listed;) {
         uint middle = (low + high) >> 1, member = state[block + list_at + middle];
         listed = member == token;
         if (member < token) low = middle + 1u; else high = middle;
@@ -630,7 +639,7 @@ DEVICE uint roster_word(uint i) { return block + row_roster_at + 2u * i; }
 DEVICE uvec4 tally_of(uint column, bool touched) {
     uvec4 entry = NO_ENTRY;
     bool searching = touched;
-    for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
+    [[dont_unroll]] for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
         entry = state_quads[tally_word(slot) >> 2];
         searching = entry.x != 0u && entry.x != column + 1u;
     }
@@ -663,7 +672,7 @@ DEVICE void move_window(uint from, uint to) {
     uint shorter = min(from, to), longer = max(from, to);
     uint early = window_start(shorter, row_penalty_window), late = window_start(longer, row_penalty_window);
     uint entering_at = max(shorter, late), entering = longer - entering_at, leaving = min(late, shorter) - early;
-    for (uint i = thread_id(); i < entering + leaving; i += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint i = thread_id(); i < entering + leaving; i += WORKGROUP_SIZE) {
         uint place = i < entering ? entering_at + i : early + (i - entering);
         tally(stored_token(place), place, (i < entering) == (from < to) ? 1u : ALL_BITS, false);
     }
@@ -717,9 +726,11 @@ DEVICE uint column_at(uint pack, uint i) { return (pack + (i / PACK) * chunks) *
 
 // Registers cannot be indexed by a variable.
 DEVICE uint pick(Values values, uint index) {
-    uint bits = 0u;
-    UNROLL for (uint i = 0u; i < HELD; i++) bits = i == index ? values.bits[i] : bits;
-    return bits;
+    UNROLL for (uint bit = 0u; bit < 5u; bit++) {
+        UNROLL for (uint i = 0u; i < HELD >> (bit + 1u); i++)
+            values.bits[i] = either((index >> bit & 1u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    }
+    return values.bits[0];
 }
 
 // A 16-bit element, in the upper half, which for bfloat16 is its float32.
@@ -860,9 +871,14 @@ DEVICE float rounded_to_bfloat16(float score) {
     return is_finite(score) ? saturate(uintBitsToFloat((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u)) : score;
 }
 
+DEVICE float guided_and_rounded(float score, uint column) {
+    if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(column)));
+    return row_has(FLAG_ROUNDED) ? rounded_to_bfloat16(score) : score;
+}
+
 // The window's counts (all, accepted only) once the drafts before this position have moved it.
 DEVICE uvec2 counts_after_drafts(uint token, uvec2 counts) {
-    for (uint place = row_length; place < history_length(); place++) {
+    [[dont_unroll]] for (uint place = row_length; place < history_length(); place++) {
         if (token_at(place) == token) counts = uvec2(counts.x + 1u, counts.y + 1u);
         uint leaving = place - row_penalty_window;
         if (place >= row_penalty_window && token_at(leaving) == token)
@@ -893,6 +909,7 @@ DEVICE float repeat_penalised(float score, uint length) {
 
 // The rules that reach only a few tokens.
 DEVICE float adjusted(float score, uint column, uvec4 entry, bool marked) {
+    if (entry.x == 0u && !marked) return score;
     uvec2 counts = uvec2(entry.y, entry.z);
     uint mark = 0u;
     if (marked) {
@@ -925,24 +942,26 @@ DEVICE void apply_rules(INOUT(Values) values, uint pack, Bitmaps bitmaps, bool w
     if (has_option(OPTION_MASK_BYTES)) allowed &= bool_mask_bits(mask_row(), pack);
     if (without_loose) allowed &= ~touched;
 
-    if (row_has(FLAG_GUIDED)) {
+    // Where a thread holds one pack, code size matters more than speed, and the loop below does these too.
+    bool singly = PACKS == 1u && row_has(FLAG_GUIDED | FLAG_ROUNDED);
+    if (PACKS > 1u && row_has(FLAG_GUIDED)) {
         Values base = load_unconditional(pack);
         UNROLL for (uint i = 0u; i < HELD; i++)
             values.bits[i] = floatBitsToUint(guided(sanitize(values.bits[i]), sanitize(base.bits[i])));
     }
-    if (row_has(FLAG_ROUNDED)) {
+    if (PACKS > 1u && row_has(FLAG_ROUNDED)) {
         UNROLL for (uint i = 0u; i < HELD; i++)
             values.bits[i] = floatBitsToUint(rounded_to_bfloat16(sanitize(values.bits[i])));
     }
-    for (uint left = (touched | marked) & allowed; left != 0u; left &= left - 1u) {
+    [[dont_unroll]] for (uint left = singly ? allowed : (touched | marked) & allowed; left != 0u; left &= left - 1u) {
         uint index = lowest_bit(left), column = column_at(pack, index);
-        uvec4 entry = tally_of(column, (touched >> index & 1u) != 0u);
-        float score = adjusted(sanitize(pick(values, index)), column, entry, (marked >> index & 1u) != 0u);
-        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = i == index ? floatBitsToUint(score) : values.bits[i];
+        float score = sanitize(pick(values, index));
+        if (singly) score = guided_and_rounded(score, min(column, vocab - 1u));
+        score = adjusted(score, column, tally_of(column, (touched >> index & 1u) != 0u), (marked >> index & 1u) != 0u);
+        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = either(i == index, floatBitsToUint(score), values.bits[i]);
     }
-    if (allowed != ALL_BITS >> (32u - HELD)) {
-        UNROLL for (uint i = 0u; i < HELD; i++) if ((allowed >> i & 1u) == 0u) values.bits[i] = MINUS_INFINITY_BITS;
-    }
+    UNROLL for (uint i = 0u; i < HELD; i++)
+        values.bits[i] = either((allowed & 1u << i) != 0u, values.bits[i], MINUS_INFINITY_BITS);
 }
 
 // Raw values skip the rules.
@@ -967,11 +986,9 @@ DEVICE uint key_from(uint logit, uint column, uvec4 entry) {
     uint bit = 1u << (column & 31u), byte_at = mask_row() + column;
     bool allowed = (bitmaps.masked[0] & bitmaps.allowed[0] & bit) != 0u, marked = (bitmaps.marked[0] & bit) != 0u;
     if (has_option(OPTION_MASK_BYTES)) allowed = allowed && (mask[byte_at >> 2] >> (byte_at & 3u) * 8u & 1u) != 0u;
-    float score = sanitize(logit);
-    if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(column)));
-    if (row_has(FLAG_ROUNDED)) score = rounded_to_bfloat16(score);
+    float score = guided_and_rounded(sanitize(logit), column);
     if (entry.x == 0u) entry = tally_of(column, (bitmaps.touched[0] & bit) != 0u);
-    if (entry.x != 0u || marked) score = adjusted(score, column, entry, marked);
+    score = adjusted(score, column, entry, marked);
     return allowed ? key_of(floatBitsToUint(score)) : 0u;
 }
 // The tokens still in the running: an interval of ranks, and a scale. It mirrors
@@ -1038,9 +1055,10 @@ DEVICE void resume_survivors() {
 // a collective of the workgroup.
 
 #define CHUNKS_AT_ONCE 12u
+#define COMPARED_AT_ONCE 8u
 #define NO_BOUND ALL_BITS
 
-SHARED uvec2 candidates[CAPACITY];
+SHARED uvec2 candidates[CAPACITY + COMPARED_AT_ONCE];
 SHARED uint chunk_list[CAPACITY];
 SHARED uint counters[2];
 
@@ -1091,7 +1109,7 @@ DEVICE ChunkWords chunk_words(uint array, uint first_chunk) {
 
 DEVICE uint own_maximum(uint array) {
     uint most = 0u;
-    for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
         ChunkWords key_words = chunk_words(array, first_chunk);
         UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
             uint key = key_words.word[turn];
@@ -1103,7 +1121,7 @@ DEVICE uint own_maximum(uint array) {
 
 // Lists the chunks of this thread's lot whose bits are set, and clears the bits.
 DEVICE void list_lot(uint first_chunk, INOUT(uint) reaching) {
-    for (; reaching != 0u; reaching &= reaching - 1u) {
+    [[dont_unroll]] for (; reaching != 0u; reaching &= reaching - 1u) {
         uint slot = atomicAdd(counters[0], 1u) - counted.x;
         if (slot < CAPACITY) chunk_list[slot] = first_chunk + lowest_bit(reaching) * WORKGROUP_SIZE;
     }
@@ -1114,7 +1132,7 @@ DEVICE void list_lot(uint first_chunk, INOUT(uint) reaching) {
 DEVICE void list_chunks(uint array, uint own_most, uint bound) {
     if (own_most >= bound) {
         uint reaching = 0u;
-        for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
             ChunkWords key_words = chunk_words(array, first_chunk);
             UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
                 uint key = key_words.word[turn];
@@ -1248,7 +1266,7 @@ DEVICE uint bound_for_count(uint count) {
     if (count <= WORKGROUP_SIZE / 2u) {
         if (may_survive(own_best)) atomicAdd(histogram[bin_below_best(own_best)], 1u);
     } else {
-        for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
             ChunkWords key_words = chunk_words(maxima, first_chunk);
             UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
                 uint key = key_words.word[turn];
@@ -1268,7 +1286,7 @@ DEVICE uint bound_for_count(uint count) {
 
 // A key down to which the chunks' maxima alone have this mass.
 DEVICE uint bound_for_mass(uvec2 mass) {
-    for (uint chunk = thread_id(); chunk < chunk_count; chunk += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint chunk = thread_id(); chunk < chunk_count; chunk += WORKGROUP_SIZE) {
         uint key = scratch[maxima + chunk];
         if (may_survive(key)) histogram_add(bin_below_best(key), mass_of(key));
     }
@@ -1279,7 +1297,12 @@ DEVICE uint bound_for_mass(uvec2 mass) {
 // Where a rank belongs among the candidates from `begin` to `end`.
 DEVICE uint place_among(uvec2 rank, uint begin, uint end) {
     uint place = begin;
-    for (uint i = begin; i < end; i++) place += uint(wide_less(rank, candidates[i]));
+    [[dont_unroll]] for (uint i = begin; i < end; i += COMPARED_AT_ONCE) {
+        UNROLL for (uint j = 0u; j < COMPARED_AT_ONCE; j++) {
+            bool ahead = wide_less(rank, candidates[i + j]);
+            if (ahead && j < end - i) place++;
+        }
+    }
     return place;
 }
 
@@ -1340,10 +1363,10 @@ DEVICE void narrow(uvec2 last, bool they_fit) {
     }
     Span span = span_of(kept.first, last);
     Sweep sweep = sweep_over(span);
-    for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
         Pack pack = read_item(sweep, item);
         uint run = false && is_run(pack, span) ? PACK : 1u;
-        for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
+        [[dont_unroll]] for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
             uvec2 rank = rank_in(pack, lowest_bit(left));
             if (holds(span, rank)) {
                 uint slot = atomicAdd(counters[1], 1u) - counted.y;
@@ -1428,7 +1451,7 @@ DEVICE bool tiles_have(Span span, uint wanted) {
 
 DEVICE uvec2 sum_of_tiles() {
     uvec2 mass = WIDE_ZERO;
-    for (uint i = thread_id(); i * run_length < vocab; i += WORKGROUP_SIZE)
+    [[dont_unroll]] for (uint i = thread_id(); i * run_length < vocab; i += WORKGROUP_SIZE)
         mass = wide_add(mass, stored_rank(tile_masses_at(), i));
     return workgroup_sum(mass);
 }
@@ -1441,7 +1464,7 @@ DEVICE Totals workgroup_totals(Span span, uint wanted, uint least_nearness) {
         return totals;
     }
     if (is_ranked(span.last)) {
-        for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
+        [[dont_unroll]] for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
             uvec2 rank = ranked(i);
             if (wide_less(rank, span.last)) break;
             if (wide_less(span.first, rank)) continue;
@@ -1449,10 +1472,10 @@ DEVICE Totals workgroup_totals(Span span, uint wanted, uint least_nearness) {
         }
     } else {
         Sweep sweep = sweep_over(span);
-        for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
+        [[dont_unroll]] for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
             Pack pack = read_item(sweep, item);
             uint run = true && is_run(pack, span) ? PACK : 1u;
-            for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
+            [[dont_unroll]] for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
                 uvec2 rank = rank_in(pack, lowest_bit(left));
                 if (holds(span, rank)) {
                     add_to_totals(totals, rank, run, wanted, least_nearness);
@@ -1474,7 +1497,7 @@ DEVICE Totals workgroup_totals(Span span, uint wanted, uint least_nearness) {
 // `wanted` has STEP_ bits, with at most one of MASS, SPREAD and ENDS.
 DEVICE Totals subgroup_totals(Span span, uint wanted, uint least_nearness) {
     Totals totals = no_totals();
-    for (uint i = lane_id(), run = 1u; i < ranked_count; i += subgroup_width()) {
+    [[dont_unroll]] for (uint i = lane_id(), run = 1u; i < ranked_count; i += subgroup_width()) {
         uvec2 rank = candidate(i);
         if (wide_less(rank, span.last)) break;
         if (wide_less(span.first, rank)) continue;
@@ -1524,7 +1547,7 @@ DEVICE uvec2 workgroup_scan_ranked(Cut cut) {
     if (ranked_count == 0u) return WIDE_ZERO;
     if (!cut.by_mass && !wide_less(kept.first, ranked(0u)))
         return cut.target.x <= ranked_count ? ranked(cut.target.x - 1u) : WIDE_ZERO;
-    for (uint first = 0u; first < ranked_count; first += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint first = 0u; first < ranked_count; first += WORKGROUP_SIZE) {
         uint i = first + thread_id();
         uvec2 rank = i < ranked_count ? ranked(i) : WIDE_ZERO, weight = WIDE_ZERO;
         if (holds(kept, rank)) weight = weight_of(cut, rank.y);
@@ -1542,7 +1565,7 @@ DEVICE uvec2 subgroup_scan_ranked(Cut cut) {
     if (ranked_count == 0u) return WIDE_ZERO;
     if (!cut.by_mass && !wide_less(kept.first, candidate(0u)))
         return cut.target.x <= ranked_count ? candidate(cut.target.x - 1u) : WIDE_ZERO;
-    for (uint first = 0u; first < ranked_count; first += subgroup_width()) {
+    [[dont_unroll]] for (uint first = 0u; first < ranked_count; first += subgroup_width()) {
         uint i = first + lane_id();
         uvec2 rank = i < ranked_count ? candidate(i) : WIDE_ZERO, weight = WIDE_ZERO;
         if (holds(kept, rank)) weight = weight_of(cut, rank.y);
@@ -1597,7 +1620,7 @@ DEVICE uvec2 select_by_radix(Cut cut) {
         Span span = kept;
         if (cut.order == BY_RANK) span = range;
         if (is_ranked(span.last)) {
-            for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
+            [[dont_unroll]] for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
                 uvec2 rank = ranked(i);
                 if (wide_less(rank, span.last)) break;
                 if (wide_less(span.first, rank)) continue;
@@ -1605,10 +1628,10 @@ DEVICE uvec2 select_by_radix(Cut cut) {
             }
         } else {
             Sweep sweep = sweep_over(span);
-            for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
+            [[dont_unroll]] for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
                 Pack pack = read_item(sweep, item);
                 uint run = (cut.order != BY_RANK || pass.shift >= 3u) && is_run(pack, span) ? PACK : 1u;
-                for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
+                [[dont_unroll]] for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
                     uvec2 rank = rank_in(pack, lowest_bit(left));
                     if (holds(span, rank)) {
                         add_to_pass(pass, cut, rank, run);
@@ -1679,13 +1702,13 @@ DEVICE void write_top(uint position, uint i, uint token, uint bits) {
 // By the whole workgroup.
 DEVICE void pad_logprobs(uint position) {
     if (thread_id() == 0u) write_logprob(position, MINUS_INFINITY_BITS, ALL_BITS);
-    for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) write_top(position, i, NO_TOKEN, MINUS_INFINITY_BITS);
+    [[dont_unroll]] for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) write_top(position, i, NO_TOKEN, MINUS_INFINITY_BITS);
 }
 // One workgroup per row reports on the token that finish drew. It mirrors gpusample/reference/logprobs.py.
 
 DEVICE float raw_total() {
     uvec2 mass = WIDE_ZERO;
-    for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
         ChunkWords key_words = chunk_words(maxima, first_chunk);
         ChunkWords sum_words = chunk_words(maxima + chunks, first_chunk);
         UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
@@ -1707,7 +1730,7 @@ DEVICE uint logprob_bits(uint key, float log_total) {
 DEVICE void gather_first(uint count) {
     Cut cut = cut_at_count(BY_RANK, count);
     uvec2 last = reach_of(cut);
-    for (uint attempt = 0u; attempt < 2u; attempt++) {
+    [[dont_unroll]] for (uint attempt = 0u; attempt < 2u; attempt++) {
         narrow(last, attempt != 0u);
         if (attempt == 0u) last = wide_max(kept.last, workgroup_cut(cut));
     }
@@ -1749,7 +1772,7 @@ DEVICE void run() {
     }
 
     float log_total = exact_log(total);
-    for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) {
         uvec2 rank = i < min(row_logprobs, ranked_count) ? ranked(i) : WIDE_ZERO;
         if (holds(kept, rank)) write_top(draft_index(), i, vocab_start + ~rank.x, logprob_bits(rank.y, log_total));
         else write_top(draft_index(), i, NO_TOKEN, MINUS_INFINITY_BITS);

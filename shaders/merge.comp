@@ -50,6 +50,7 @@ uint subgroup_id() { return gl_SubgroupID; }
 uint subgroup_count() { return gl_NumSubgroups; }
 uint subgroup_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
 uint thread_id() { return subgroup_id() * subgroup_width() + lane_id(); }
+bool in_first_subgroup() { return gl_SubgroupID == 0u; }
 uint group_x() { return gl_WorkGroupID.x; }
 uint group_y() { return gl_WorkGroupID.y; }
 uint group_z() { return gl_WorkGroupID.z; }
@@ -66,6 +67,8 @@ void await_previous() {}
 void release_next() {}
 void mirror_word(uint at, uint value) {}
 
+uint unforeseen_zero() { return 0u; }
+uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
@@ -260,6 +263,12 @@ DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
 
 DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : quad.y) : (i == 2u ? quad.z : quad.w); }
 
+// The same for an index that is not a constant.
+DEVICE uint pick_word(uvec4 quad, uint i) {
+    bool odd = (i & 1u) != 0u;
+    return either((i & 2u) != 0u, either(odd, quad.w, quad.z), either(odd, quad.y, quad.x));
+}
+
 DEVICE float to_uniform(uvec2 bits) {
     return min(mul(add(to_float(bits), 0.5f), 5.421011e-20f), 9.9999994e-01f);
 }
@@ -280,7 +289,7 @@ DEVICE uvec4 roll(Dice dice, uint quad, uint word) {
 }
 
 DEVICE uvec2 noise_bits(Dice dice, uint token) {
-    return uvec2(word_of(roll(dice, token >> 2, 1u), token & 3u), word_of(roll(dice, token >> 2, 0u), token & 3u));
+    return uvec2(pick_word(roll(dice, token >> 2, 1u), token), pick_word(roll(dice, token >> 2, 0u), token));
 }
 
 struct HighWords { uint word[PACK + 4u]; };
@@ -337,7 +346,7 @@ DEVICE uvec2 workgroup_sum(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_add(value, partials[partials_at + i]);
     }
     return subgroup_sum(value);
@@ -350,7 +359,7 @@ DEVICE uvec2 workgroup_max(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_max(value, partials[partials_at + i]);
     }
     return subgroup_max(value);
@@ -363,7 +372,7 @@ DEVICE uvec2 workgroup_max_each(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = max_each(value, partials[partials_at + i]);
     }
     return subgroup_max_each(value);
@@ -376,7 +385,7 @@ DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = add_floats(value, partials[partials_at + i]);
     }
     return subgroup_sum_floats(value);
@@ -400,7 +409,7 @@ DEVICE Scan workgroup_scan(uvec2 value) {
     if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = wide_add(scan.ahead, value);
     barrier();
     uvec2 earlier = WIDE_ZERO, total = WIDE_ZERO;
-    for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
+    [[dont_unroll]] for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
         uvec2 partial = partials[partials_at + i];
         total = wide_add(total, partial);
         if (i < subgroup_id()) earlier = wide_add(earlier, partial);
@@ -418,7 +427,7 @@ DEVICE uint workgroup_count_ahead(uint count) {
     barrier();
     uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
             earlier += partials[partials_at + i].x;
     }
     return subgroupAdd(earlier) + through - count;
@@ -571,7 +580,7 @@ DEVICE void open_row() {
 
 DEVICE void await_progress() {
     await_previous();
-    progress = state_quads[block >> 2];
+    progress = state_quads[(block >> 2) + unforeseen_zero()];
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
@@ -600,7 +609,7 @@ DEVICE uint given_token(uint i) {
 // Whether a sorted list in the block holds a token.
 DEVICE bool is_listed(uint token, uint list_at, uint count) {
     bool listed = false;
-    for (uint low = 0u, high = count; low < high && !listed;) {
+    [[dont_unroll]] for (uint low = 0u, high = count; low < high && !listed;) {
         uint middle = (low + high) >> 1, member = state[block + list_at + middle];
         listed = member == token;
         if (member < token) low = middle + 1u; else high = middle;
@@ -677,10 +686,10 @@ DEVICE uint tile_slot(uint i) { return i ^ (i >> 3 & 15u); }
 // A collective over the first `count` ranks, a power of two from 8 up. Needs a barrier before it.
 // A thread holds eight ranks, so it does three of the network's stages between barriers.
 DEVICE void sort_tile(uint count) {
-    for (uint run_bits = 1u; 1u << run_bits <= count; run_bits++) {
-        for (uint bits_left = run_bits; bits_left != 0u;) {
+    [[dont_unroll]] for (uint run_bits = 1u; 1u << run_bits <= count; run_bits++) {
+        [[dont_unroll]] for (uint bits_left = run_bits; bits_left != 0u;) {
             uint low = max(bits_left, 3u) - 3u;
-            for (uint worker = thread_id(); worker < count >> 3; worker += WORKGROUP_SIZE) {
+            [[dont_unroll]] for (uint worker = thread_id(); worker < count >> 3; worker += WORKGROUP_SIZE) {
                 uint first = (worker >> low << low + 3u) | (worker & ((1u << low) - 1u));
                 uvec2 ranks[8];
                 UNROLL for (uint i = 0u; i < 8u; i++) ranks[i] = tile[tile_slot(first | i << low)];
@@ -721,7 +730,7 @@ DEVICE void sort_tile(uint count) {
 
 // Needs a barrier before it.
 DEVICE void store_tile(uint run_at) {
-    for (uint i = 2u * thread_id(); i < CAPACITY; i += 2u * WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint i = 2u * thread_id(); i < CAPACITY; i += 2u * WORKGROUP_SIZE) {
         uvec2 a = tile[tile_slot(i)], b = tile[tile_slot(i + 1u)];
         scratch_quads[(scratch_at() + run_at + 2u * (group_x() * CAPACITY + i)) >> 2] = uvec4(a.x, a.y, b.x, b.y);
     }
@@ -788,7 +797,7 @@ DEVICE void run() {
     barrier();
 
     uint mine = 8u * thread_id(), left = max(mine + middle, CAPACITY) - CAPACITY;
-    for (uint high = min(mine, middle); left < high;) {
+    [[dont_unroll]] for (uint high = min(mine, middle); left < high;) {
         uint i = (left + high) >> 1;
         if (wide_less(tile[tile_slot(middle + mine - 1u - i)], tile[tile_slot(i)])) left = i + 1u; else high = i;
     }

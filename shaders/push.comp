@@ -50,6 +50,7 @@ uint subgroup_id() { return gl_SubgroupID; }
 uint subgroup_count() { return gl_NumSubgroups; }
 uint subgroup_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
 uint thread_id() { return subgroup_id() * subgroup_width() + lane_id(); }
+bool in_first_subgroup() { return gl_SubgroupID == 0u; }
 uint group_x() { return gl_WorkGroupID.x; }
 uint group_y() { return gl_WorkGroupID.y; }
 uint group_z() { return gl_WorkGroupID.z; }
@@ -66,6 +67,8 @@ void await_previous() {}
 void release_next() {}
 void mirror_word(uint at, uint value) {}
 
+uint unforeseen_zero() { return 0u; }
+uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
@@ -260,6 +263,12 @@ DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
 
 DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : quad.y) : (i == 2u ? quad.z : quad.w); }
 
+// The same for an index that is not a constant.
+DEVICE uint pick_word(uvec4 quad, uint i) {
+    bool odd = (i & 1u) != 0u;
+    return either((i & 2u) != 0u, either(odd, quad.w, quad.z), either(odd, quad.y, quad.x));
+}
+
 DEVICE float to_uniform(uvec2 bits) {
     return min(mul(add(to_float(bits), 0.5f), 5.421011e-20f), 9.9999994e-01f);
 }
@@ -280,7 +289,7 @@ DEVICE uvec4 roll(Dice dice, uint quad, uint word) {
 }
 
 DEVICE uvec2 noise_bits(Dice dice, uint token) {
-    return uvec2(word_of(roll(dice, token >> 2, 1u), token & 3u), word_of(roll(dice, token >> 2, 0u), token & 3u));
+    return uvec2(pick_word(roll(dice, token >> 2, 1u), token), pick_word(roll(dice, token >> 2, 0u), token));
 }
 
 struct HighWords { uint word[PACK + 4u]; };
@@ -337,7 +346,7 @@ DEVICE uvec2 workgroup_sum(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_add(value, partials[partials_at + i]);
     }
     return subgroup_sum(value);
@@ -350,7 +359,7 @@ DEVICE uvec2 workgroup_max(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_max(value, partials[partials_at + i]);
     }
     return subgroup_max(value);
@@ -363,7 +372,7 @@ DEVICE uvec2 workgroup_max_each(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = max_each(value, partials[partials_at + i]);
     }
     return subgroup_max_each(value);
@@ -376,7 +385,7 @@ DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = add_floats(value, partials[partials_at + i]);
     }
     return subgroup_sum_floats(value);
@@ -400,7 +409,7 @@ DEVICE Scan workgroup_scan(uvec2 value) {
     if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = wide_add(scan.ahead, value);
     barrier();
     uvec2 earlier = WIDE_ZERO, total = WIDE_ZERO;
-    for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
+    [[dont_unroll]] for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
         uvec2 partial = partials[partials_at + i];
         total = wide_add(total, partial);
         if (i < subgroup_id()) earlier = wide_add(earlier, partial);
@@ -418,7 +427,7 @@ DEVICE uint workgroup_count_ahead(uint count) {
     barrier();
     uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
     if (subgroup_count() > subgroup_width()) {
-        for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
             earlier += partials[partials_at + i].x;
     }
     return subgroupAdd(earlier) + through - count;
@@ -571,7 +580,7 @@ DEVICE void open_row() {
 
 DEVICE void await_progress() {
     await_previous();
-    progress = state_quads[block >> 2];
+    progress = state_quads[(block >> 2) + unforeseen_zero()];
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
@@ -600,7 +609,7 @@ DEVICE uint given_token(uint i) {
 // Whether a sorted list in the block holds a token.
 DEVICE bool is_listed(uint token, uint list_at, uint count) {
     bool listed = false;
-    for (uint low = 0u, high = count; low < high && !listed;) {
+    [[dont_unroll]] for (uint low = 0u, high = count; low < high && !listed;) {
         uint middle = (low + high) >> 1, member = state[block + list_at + middle];
         listed = member == token;
         if (member < token) low = middle + 1u; else high = middle;
@@ -629,7 +638,7 @@ DEVICE uint roster_word(uint i) { return block + row_roster_at + 2u * i; }
 DEVICE uvec4 tally_of(uint column, bool touched) {
     uvec4 entry = NO_ENTRY;
     bool searching = touched;
-    for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
+    [[dont_unroll]] for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
         entry = state_quads[tally_word(slot) >> 2];
         searching = entry.x != 0u && entry.x != column + 1u;
     }
@@ -662,7 +671,7 @@ DEVICE void move_window(uint from, uint to) {
     uint shorter = min(from, to), longer = max(from, to);
     uint early = window_start(shorter, row_penalty_window), late = window_start(longer, row_penalty_window);
     uint entering_at = max(shorter, late), entering = longer - entering_at, leaving = min(late, shorter) - early;
-    for (uint i = thread_id(); i < entering + leaving; i += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint i = thread_id(); i < entering + leaving; i += WORKGROUP_SIZE) {
         uint place = i < entering ? entering_at + i : early + (i - entering);
         tally(stored_token(place), place, (i < entering) == (from < to) ? 1u : ALL_BITS, false);
     }
@@ -729,7 +738,7 @@ DEVICE void write_top(uint position, uint i, uint token, uint bits) {
 // By the whole workgroup.
 DEVICE void pad_logprobs(uint position) {
     if (thread_id() == 0u) write_logprob(position, MINUS_INFINITY_BITS, ALL_BITS);
-    for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) write_top(position, i, NO_TOKEN, MINUS_INFINITY_BITS);
+    [[dont_unroll]] for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) write_top(position, i, NO_TOKEN, MINUS_INFINITY_BITS);
 }
 // One workgroup per sequence changes its history. Each action returns the new length.
 
@@ -752,7 +761,7 @@ DEVICE uint commit() {
     if (thread_id() == last) publish_row(status | (~firsts.y <= last ? STATUS_NAN : 0u), count);
     if (thread_id() < positions) publish(result_index(mine), mine < count ? token : NO_TOKEN);
     if (has_option(OPTION_LOGPROBS)) {
-        for (uint position = count; position < positions; position++) pad_logprobs(position);
+        [[dont_unroll]] for (uint position = count; position < positions; position++) pad_logprobs(position);
     }
     if (row_stopped != 0u || !has_option(OPTION_PUSH)) return row_length;
     if (thread_id() < count) state[block + row_history_at + row_length + mine] = token;
@@ -761,7 +770,7 @@ DEVICE uint commit() {
 
 DEVICE uint accept() {
     uint length = row_length;
-    for (uint first = 0u; first < tokens_width; first += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint first = 0u; first < tokens_width; first += WORKGROUP_SIZE) {
         uint token = first + thread_id() < tokens_width ? given_token(first + thread_id()) : NO_TOKEN;
         Scan scan = workgroup_scan(uvec2(uint(token != NO_TOKEN), 0u));
         uint place = length + scan.ahead.x;
@@ -778,7 +787,7 @@ DEVICE uint rewind() {
 
 // The host's entries went in first, so the others can go without breaking a probe sequence.
 DEVICE void clear_counts() {
-    for (uint i = thread_id(); i < row_tallied; i += WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint i = thread_id(); i < row_tallied; i += WORKGROUP_SIZE) {
         uint column = state[roster_word(i)], entry = tally_word(state[roster_word(i) + 1u]);
         state[entry + 1u] = 0u;
         state[entry + 2u] = 0u;
