@@ -49,8 +49,7 @@ class Device:
 
     def fork_error(self) -> DeviceError:
         return DeviceError(
-            f"{self.label} was opened before this process forked; make the Sampler in the child, "
-            "or start processes with the 'spawn' method"
+            f"{self.label} was opened before this process forked; start processes with the 'spawn' method"
         )
 
     def __repr__(self) -> str:

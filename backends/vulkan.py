@@ -161,6 +161,15 @@ class VulkanDevice(Gpu):
         except (RuntimeError, MemoryError) as error:
             raise self.failure(error) from error
 
+    def mapped_tensor(self, words: int) -> Any:
+        """Device memory that the host can write, or None. Without resizable BAR a GPU has little of it."""
+        if self.is_stock:
+            return None
+        try:
+            return self.kp.mapped_device_tensor(self.manager, words)
+        except RuntimeError:
+            return None
+
     def failure(self, error: Exception) -> DeviceError:
         if isinstance(error, MemoryError) or "OutOf" in str(error):
             remedy = "it is out of memory: free some, or set memory_limit, and call again"

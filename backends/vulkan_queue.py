@@ -62,6 +62,8 @@ class VulkanQueue(Queue):
         return Buffer(self._device.tensor(words, "storage"), words)
 
     def allocate_stage(self, words: int) -> Buffer:
+        if not self._device.shares_memory and (mapped := self._device.mapped_tensor(words)):
+            return Buffer(mapped, words, _Mapped(mapped, mapped.data()))
         host = self._device.tensor(words, "host")
         direct = self._device.shares_memory or words <= _DIRECT_WORDS
         handle = host if direct else self._device.tensor(words, "storage")

@@ -45,9 +45,14 @@ LONGEST_CHAIN = 32
 XTC_STEPS = (Step.COUNT | Step.MASS, Op.XTC | Step.COUNT | Step.ENDS | Step.PROPOSED, Op.XTC_DROP)
 
 
-def chain_of(params: SamplingParams) -> list[int]:
+# Nearly every request's stages fit this order, for which finish has code without a loop.
+USUAL_ORDER = ("temperature", "top_k", "top_p", "min_p", "xtc", "temperature", "first")
+LAST_STEP = int(Op.DRAW | Step.MASS)
+
+
+def steps_of(stage: str, min_keep: int = 1) -> list[int]:
     def at_least_min_keep(op: int) -> list[int]:
-        return [op, Op.KEEP | Step.COMMIT] if params.min_keep > 1 else [op | Step.COMMIT]
+        return [op, Op.KEEP | Step.COMMIT] if min_keep > 1 else [op | Step.COMMIT]
 
     steps: dict[str, list[int]] = {
         "first": [Op.FIRST | Step.COMMIT],
@@ -60,7 +65,7 @@ def chain_of(params: SamplingParams) -> list[int]:
         "typical_p": [
             Step.MASS | Step.DEPTH,
             Op.TYPICAL,
-            *[Op.KEEP_TYPICAL] * (params.min_keep > 1),
+            *[Op.KEEP_TYPICAL] * (min_keep > 1),
             Step.ENDS | Step.NEAR,
             Op.SETTLE,
         ],
@@ -69,6 +74,18 @@ def chain_of(params: SamplingParams) -> list[int]:
         "eta_cutoff": [Step.MASS | Step.DEPTH, Op.ETA, Op.KEEP | Step.COMMIT],
         "xtc": [Op.TOSS, *XTC_STEPS],
     }
-    return [int(step) for stage in active_stages(params) for step in steps[stage]] + [
-        int(Op.DRAW | Step.MASS)
-    ]
+    return [int(step) for step in steps[stage]]
+
+
+def chain_of(params: SamplingParams) -> list[int]:
+    return [*(step for stage in active_stages(params) for step in steps_of(stage, params.min_keep)), LAST_STEP]
+
+
+def usual_stages(params: SamplingParams) -> int:
+    """A bit for each place in USUAL_ORDER that the stages take; 0 if they do not fit."""
+    left, bits = list(active_stages(params)), 0
+    for place, stage in enumerate(USUAL_ORDER):
+        if left[:1] == [stage]:
+            del left[0]
+            bits |= 1 << place
+    return 0 if left or params.min_keep > 1 else bits

@@ -20,6 +20,7 @@ _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")
 _lock = threading.RLock()
 _handles: dict[tuple[str, int], Device] = {}
 _chosen: dict[str, Device] = {}  # what a name without an index, or no name, has come to mean
+_inherited: set[str] = set()  # backends whose driver a parent process had started
 
 
 def _after_fork() -> None:
@@ -27,6 +28,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()
     for device in _handles.values():
         device.abandon()
+        _inherited.add(device.backend)
     _handles.clear()
     _chosen.clear()
 
@@ -45,6 +47,10 @@ def _listing(backend: str) -> list[DeviceInfo]:
         return [
             DeviceInfo("cpu", 0, platform.processor() or platform.machine(), "cpu", f"NumPy {np.__version__}")
         ]
+    if backend in _inherited:  # the driver would wait for, or crash on, threads that the fork left behind
+        raise BackendUnavailableError(
+            f"{backend} was opened before this process forked; start processes with the 'spawn' method"
+        )
     found: list[DeviceInfo] = _module(backend).list_devices()
     return sorted(found, key=lambda info: _PREFERENCE.index(info.kind))
 

@@ -49,10 +49,10 @@ class Planner:
         self.edit = Kernel("push", self._widest)
 
     def prepare(self, dtype: int, full: bool, race: bool) -> Kernel:
-        return Kernel("prepare", PREPARE_WORKGROUP, dtype=dtype, full=int(full), race=int(race), resident_groups=4 if full else 6)
+        return Kernel("prepare", PREPARE_WORKGROUP, dtype=dtype, full=int(full), race=int(race), resident_groups=5 if full else 6)
 
     def sort_tiles(self, full: bool) -> Kernel:
-        return Kernel("sort_tiles", self.capacity // PACK, self.capacity, full=int(full))
+        return Kernel("sort_tiles", self.capacity // PACK, self.capacity, full=int(full), resident_groups=4)
 
     def per_row(self, name: str, full: bool) -> Kernel:
         return Kernel(name, *self._row, full=int(full), resident_groups=1)
@@ -113,9 +113,8 @@ class Plan:
         shift = 2
         while not self._raw and shift < (3 if self._race else 4):
             halved = vocab_size // PACK >> shift + 1
-            if halved < 8 * self._features.candidates or (
-                halved * draws < _BUSY_THREADS and halved < _MOST_CHUNKS // 2
-            ):
+            plenty = shift == 2 and halved * draws >= 4 * _BUSY_THREADS
+            if halved < 8 * self._features.candidates or not (plenty or halved >= _MOST_CHUNKS // 2):
                 break
             shift += 1
         return shift
@@ -198,7 +197,9 @@ class Plan:
             # Workgroups cannot wait for each other, so several need a launch between clearing and marking.
             for phase in (Option.CLEAR | Option.SEARCH,) if groups == 1 else (Option.CLEAR, Option.SEARCH):
                 launch(kernels.mark, groups, options=options | phase)
-        groups = -(-(scalars.chunks + self._loose) // PREPARE_WORKGROUP)
+        threads = scalars.chunks + self._loose
+        idle = threads * rows * call.positions <= _BUSY_THREADS  # then loose tokens get threads of their own
+        groups = -(-(threads if idle else scalars.chunks) // PREPARE_WORKGROUP)
         launch(kernels.prepare(dtype, full or self._raw, self._race), groups)
         if self._sort:
             tiles, run_length = -(-scalars.vocab // kernels.capacity), kernels.capacity

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .calls import Vocabulary
-from .chains import LONGEST_CHAIN, chain_of
+from .chains import LONGEST_CHAIN, chain_of, usual_stages
 from .engine.base import Entry
 from .features import SEARCHES, features_of, filters_of
 from .operands import Operands, active_stages, finite, operands_of
@@ -35,7 +35,6 @@ class Flag(IntFlag):
     BOUNDED = auto()  # the first filter is top-k, greedy or min-p, and bounds the candidates
     MIN_P_BOUNDS = auto()  # no stage before min-p changes where it cuts, but for the temperature
     MIN_P_AFTER_TEMPERATURE = auto()
-    TYPICAL = auto()
     RAW_LOGPROBS = auto()
     PROCESSED_LOGPROBS = auto()
 
@@ -43,7 +42,8 @@ class Flag(IntFlag):
 PROGRESS = ("length", "stopped", "rewound", "tallied")  # kernels change these; stopped is the token plus 1
 _WORDS = (
     *PROGRESS,
-    *("prompt_length", "capacity", "seed_low", "seed_high", "flags", "logprobs", "first_count"),
+    *("prompt_length", "capacity", "seed_low", "seed_high", "flags", "logprobs"),
+    *("first_count", "usual_stages"),
     # Places count from the block's start; 0 is none.
     *("stops_at", "stop_count", "breakers_at", "breaker_count", "words_at", "word_count"),
     *("allowed_at", "touched_at", "tally_at", "tally_bits", "fixed_entries", "roster_at", "roster_size"),
@@ -111,7 +111,6 @@ def _flags(params: SamplingParams) -> Flag:
         Flag.BOUNDED: min_p_first or _first_count(params),
         Flag.MIN_P_BOUNDS: min_p_bounds,
         Flag.MIN_P_AFTER_TEMPERATURE: min_p_bounds and "temperature" in stages[: stages.index("min_p")],
-        Flag.TYPICAL: "typical_p" in stages,
         Flag.RAW_LOGPROBS: "raw" in features.logprob_modes,
         Flag.PROCESSED_LOGPROBS: "processed" in features.logprob_modes,
     }
@@ -144,6 +143,7 @@ def _head(params: SamplingParams, vocabulary: Vocabulary) -> _Head:
         "flags": _flags(params),
         "logprobs": params.logprobs or 0,
         "first_count": _first_count(params),
+        "usual_stages": usual_stages(params),
         "tallied": len(entries),
         "fixed_entries": len(entries),
         "stop_count": len(params.stop_token_ids),

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from . import checks, snapshots
-from .arrays import on_host, read_floats, read_integers
+from .arrays import Matrix, on_host, read_floats, read_integers
 from .backends.base import Device
 from .batch import Batch
 from .calls import Expansion, Vocabulary, accept_call, draw_call, rewind_call, verify_call
@@ -27,13 +27,13 @@ Rows = Iterable[Sequence] | Batch
 _ENTRY_OF = attrgetter("_entry")
 
 
-def _token_list(name: str, value: Any, room: int) -> Any:
+def _token_list(name: str, value: Any, room: int) -> Matrix:
     tokens = read_integers(name, value)
     if tokens.rows != 1 or not tokens.shape:
         raise tokens.refusal("must be one list of token ids")
     if tokens.width > room:
         raise tokens.refusal(f"makes a history longer than the limit of {MAX_HISTORY} tokens")
-    return on_host(tokens, 0, MAX_TOKEN_ID).data[0].astype(np.int32)
+    return tokens
 
 
 class Sampler:
@@ -212,8 +212,9 @@ class Sampler:
 
     def _open(self, params: SamplingParams, seed: int | None, prompt: Any, tokens: Any) -> Sequence:
         prompt = _token_list("prompt", prompt, MAX_HISTORY)
-        tokens = _token_list("tokens", tokens, MAX_HISTORY - len(prompt))
-        return Sequence(self._runtime, Entry(params, seed, np.append(prompt, tokens), len(prompt)))
+        tokens = _token_list("tokens", tokens, MAX_HISTORY - prompt.width)
+        parts = [on_host(part, 0, MAX_TOKEN_ID).data[0].astype(np.int32) for part in (prompt, tokens)]
+        return Sequence(self._runtime, Entry(params, seed, np.concatenate(parts), prompt.width))
 
     def _group(self, sequences: Rows) -> Group:
         runtime = self._runtime

@@ -28,6 +28,7 @@ layout(binding = 6) buffer state_by_word { uint state[]; };
 layout(binding = 6) buffer state_by_quad { uvec4 state_quads[]; };
 layout(binding = 7) buffer scratch_by_word { uint scratch[]; };
 layout(binding = 7) buffer scratch_by_quad { uvec4 scratch_quads[]; };
+layout(binding = 7) buffer scratch_by_pair { uvec2 scratch_pairs[]; };
 layout(binding = 8) buffer results_by_word { uint results[]; };
 layout(binding = 8) buffer results_by_quad { uvec4 results_quads[]; };
 layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
@@ -69,6 +70,7 @@ void mirror_word(uint at, uint value) {}
 
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
+uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
 uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }

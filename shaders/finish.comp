@@ -28,6 +28,7 @@ layout(binding = 6) buffer state_by_word { uint state[]; };
 layout(binding = 6) buffer state_by_quad { uvec4 state_quads[]; };
 layout(binding = 7) buffer scratch_by_word { uint scratch[]; };
 layout(binding = 7) buffer scratch_by_quad { uvec4 scratch_quads[]; };
+layout(binding = 7) buffer scratch_by_pair { uvec2 scratch_pairs[]; };
 layout(binding = 8) buffer results_by_word { uint results[]; };
 layout(binding = 8) buffer results_by_quad { uvec4 results_quads[]; };
 layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
@@ -69,6 +70,7 @@ void mirror_word(uint at, uint value) {}
 
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
+uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
 uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
@@ -138,6 +140,11 @@ DEVICE uint wide_bits_from(uvec2 a, uint bit) {
     return bit >= 32u ? a.y >> (bit & 31u) : a.x >> bit | a.y << 1 << (31u - bit);
 }
 
+// Computing both sides costs less than a branch.
+DEVICE float either_float(bool first, float a, float b) {
+    return uintBitsToFloat(either(first, floatBitsToUint(a), floatBitsToUint(b)));
+}
+
 DEVICE bool is_nan(uint bits) { return bits << 1 > INFINITY_BITS << 1; }
 DEVICE bool is_finite(float score) { return abs(score) < HUGE; }
 
@@ -169,12 +176,19 @@ DEVICE uint key_of(uint bits) {
 }
 DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
 
-// The least logit whose key is at least this one, so that one comparison tests an unsanitised value.
-DEVICE float least_logit(uint key) {
-    float score = score_of(min(max(key, ordered(-LARGEST_SCORE)), INFINITE_KEY));
-    if ((floatBitsToUint(score) & ~SIGN) >= SMALLEST_BITS) return score;
-    return uintBitsToFloat(key > ordered(0.0f) ? SMALLEST_BITS : SIGN | (SMALLEST_BITS - 1u));
+// A logit's order is ordered() of it as it stands, so that a range of keys is a range of orders. NaN is in none.
+#define ORDER_OF_ZEROS (SIGN - SMALLEST_BITS)  // the subnormals begin here
+DEVICE uint order_of(uint bits) { return ordered(uintBitsToFloat(bits)); }
+DEVICE bool counts_as_zero(uint order) { return order - ORDER_OF_ZEROS < 2u * SMALLEST_BITS; }
+
+// The least order whose key is at least this one.
+DEVICE uint least_order(uint key) {
+    if (counts_as_zero(key)) return key > SIGN ? SIGN + SMALLEST_BITS : ORDER_OF_ZEROS;
+    return key > INFINITE_KEY ? (INFINITY_BITS | SIGN) + 1u : max(key, ordered(-LARGEST_SCORE));
 }
+
+// key_of, for an order that is known to lie in such a range.
+DEVICE uint key_of_order(uint order) { return counts_as_zero(order) ? SIGN : min(order, INFINITE_KEY); }
 
 // A rank is the wide (~column, key): the larger one comes first.
 DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
@@ -193,7 +207,7 @@ DEVICE float exact_exp2(float power) {
 
     return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
 }
-DEVICE float exact_exp(float z) { return z < -86.0f ? 0.0f : exact_exp2(mul(z, LOG2_E)); }
+DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
 // ln(2^exponent * (1 + x))
 DEVICE float log_of_split(float exponent, float x) {
@@ -214,7 +228,7 @@ DEVICE float fraction_of(float value) {
     return sub(uintBitsToFloat(floatBitsToUint(value) - (uint(exponent_of(value)) << 23)), 1.0f);
 }
 DEVICE float exact_log(float value) {
-    return value > 0.0f ? log_of_split(float(exponent_of(value)), fraction_of(value)) : -HUGE;
+    return either_float(value > 0.0f, log_of_split(float(exponent_of(value)), fraction_of(value)), -HUGE);
 }
 
 DEVICE float reciprocal(float value) {
@@ -277,7 +291,8 @@ DEVICE float to_uniform(uvec2 bits) {
 DEVICE float gumbel(uvec2 bits) {
     float u = to_uniform(bits), rest = to_uniform(wide_not(bits));
     bool small = u < 2.9e-01f;
-    return -exact_log(-log_of_split(small ? 0.0f : float(exponent_of(rest)), small ? -u : fraction_of(rest)));
+    float exponent = either_float(small, 0.0f, float(exponent_of(rest)));
+    return -exact_log(-log_of_split(exponent, either_float(small, -u, fraction_of(rest))));
 }
 
 // The noise is at most -ln(u), so at most LN_2 * (32 - noise_depth(the high word)).
@@ -476,9 +491,8 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define FLAG_BOUNDED 512u
 #define FLAG_MIN_P_BOUNDS 1024u
 #define FLAG_MIN_P_AFTER_TEMPERATURE 2048u
-#define FLAG_TYPICAL 4096u
-#define FLAG_RAW_LOGPROBS 8192u
-#define FLAG_PROCESSED_LOGPROBS 16384u
+#define FLAG_RAW_LOGPROBS 4096u
+#define FLAG_PROCESSED_LOGPROBS 8192u
 #define STATUS_OK 0u
 #define STATUS_EMPTY 1u
 #define STATUS_NAN 2u
@@ -498,61 +512,65 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define row_rewound progress.z
 #define FIELD_TALLIED 3u
 #define row_tallied progress.w
-#define row_prompt_length record[4]
-#define row_capacity record[5]
-#define row_seed_low record[6]
-#define row_seed_high record[7]
-#define row_flags record[8]
-#define row_logprobs record[9]
-#define row_first_count record[10]
-#define row_stops_at record[11]
-#define row_stop_count record[12]
-#define row_breakers_at record[13]
-#define row_breaker_count record[14]
-#define row_words_at record[15]
-#define row_word_count record[16]
-#define row_allowed_at record[17]
-#define row_touched_at record[18]
-#define row_tally_at record[19]
-#define row_tally_bits record[20]
-#define row_fixed_entries record[21]
-#define row_roster_at record[22]
-#define row_roster_size record[23]
-#define row_history_at record[24]
-#define row_mass_scale uintBitsToFloat(record[25])
-#define row_guidance uintBitsToFloat(record[26])
-#define row_repetition uintBitsToFloat(record[27])
-#define row_inverse_repetition uintBitsToFloat(record[28])
-#define row_log2_repetition uintBitsToFloat(record[29])
-#define row_frequency uintBitsToFloat(record[30])
-#define row_presence uintBitsToFloat(record[31])
-#define row_penalty_window record[32]
-#define row_dry_multiplier uintBitsToFloat(record[33])
-#define row_log2_dry_base uintBitsToFloat(record[34])
-#define row_dry_allowed record[35]
-#define row_dry_window record[36]
-#define row_ngram record[37]
-#define row_min_tokens record[38]
-#define row_scale uintBitsToFloat(record[39])
-#define row_temperature uintBitsToFloat(record[40])
-#define row_dynatemp_low uintBitsToFloat(record[41])
-#define row_dynatemp_span uintBitsToFloat(record[42])
-#define row_dynatemp_exponent uintBitsToFloat(record[43])
-#define row_sigmas uintBitsToFloat(record[44])
-#define row_top_k record[45]
-#define row_top_p record[46]
-#define row_log_min_p uintBitsToFloat(record[47])
-#define row_typical_p record[48]
-#define row_epsilon uintBitsToFloat(record[49])
-#define row_eta uintBitsToFloat(record[50])
-#define row_sqrt_eta uintBitsToFloat(record[51])
-#define row_xtc_probability uintBitsToFloat(record[52])
-#define row_xtc_threshold uintBitsToFloat(record[53])
-#define row_min_keep record[54]
+#define row_prompt_length record[veil + 4u]
+#define row_capacity record[veil + 5u]
+#define row_seed_low record[veil + 6u]
+#define row_seed_high record[veil + 7u]
+#define row_flags record[veil + 8u]
+#define row_logprobs record[veil + 9u]
+#define row_first_count record[veil + 10u]
+#define row_usual_stages record[veil + 11u]
+#define row_stops_at record[veil + 12u]
+#define row_stop_count record[veil + 13u]
+#define row_breakers_at record[veil + 14u]
+#define row_breaker_count record[veil + 15u]
+#define row_words_at record[veil + 16u]
+#define row_word_count record[veil + 17u]
+#define row_allowed_at record[veil + 18u]
+#define row_touched_at record[veil + 19u]
+#define row_tally_at record[veil + 20u]
+#define row_tally_bits record[veil + 21u]
+#define row_fixed_entries record[veil + 22u]
+#define row_roster_at record[veil + 23u]
+#define row_roster_size record[veil + 24u]
+#define row_history_at record[veil + 25u]
+#define row_mass_scale uintBitsToFloat(record[veil + 26u])
+#define row_guidance uintBitsToFloat(record[veil + 27u])
+#define row_repetition uintBitsToFloat(record[veil + 28u])
+#define row_inverse_repetition uintBitsToFloat(record[veil + 29u])
+#define row_log2_repetition uintBitsToFloat(record[veil + 30u])
+#define row_frequency uintBitsToFloat(record[veil + 31u])
+#define row_presence uintBitsToFloat(record[veil + 32u])
+#define row_penalty_window record[veil + 33u]
+#define row_dry_multiplier uintBitsToFloat(record[veil + 34u])
+#define row_log2_dry_base uintBitsToFloat(record[veil + 35u])
+#define row_dry_allowed record[veil + 36u]
+#define row_dry_window record[veil + 37u]
+#define row_ngram record[veil + 38u]
+#define row_min_tokens record[veil + 39u]
+#define row_scale uintBitsToFloat(record[veil + 40u])
+#define row_temperature uintBitsToFloat(record[veil + 41u])
+#define row_dynatemp_low uintBitsToFloat(record[veil + 42u])
+#define row_dynatemp_span uintBitsToFloat(record[veil + 43u])
+#define row_dynatemp_exponent uintBitsToFloat(record[veil + 44u])
+#define row_sigmas uintBitsToFloat(record[veil + 45u])
+#define row_top_k record[veil + 46u]
+#define row_top_p record[veil + 47u]
+#define row_log_min_p uintBitsToFloat(record[veil + 48u])
+#define row_typical_p record[veil + 49u]
+#define row_epsilon uintBitsToFloat(record[veil + 50u])
+#define row_eta uintBitsToFloat(record[veil + 51u])
+#define row_sqrt_eta uintBitsToFloat(record[veil + 52u])
+#define row_xtc_probability uintBitsToFloat(record[veil + 53u])
+#define row_xtc_threshold uintBitsToFloat(record[veil + 54u])
+#define row_min_keep record[veil + 55u]
 #define NO_TOKEN ALL_BITS
 
 SHARED uint record[RECORD_WORDS];
 uint block;  // where the sequence begins in `state`
+// Always 0. A loop with many rare branches sets it from its own data, so that the compiler does not
+// compute every branch's operands ahead of the loop.
+uint veil;
 bool holding;  // min_tokens bans the stop tokens
 uvec4 progress;  // the fields that kernels change
 
@@ -563,10 +581,7 @@ DEVICE uint logit_row() { return group_y() * positions + group_z(); }
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
 // Sorted rows lie in scratch, two ranks to a quad.
-DEVICE uvec2 stored_rank(uint run_at, uint i) {
-    uint at = scratch_at() + run_at + 2u * i;
-    return uvec2(scratch[at], scratch[at + 1u]);
-}
+DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at() + run_at >> 1) + i); }
 
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
@@ -574,6 +589,7 @@ DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 // A collective, which must come before any use of the row_ fields. Only the host writes what it reads,
 // so it need not await the previous kernel.
 DEVICE void open_row() {
+    veil = 0u;
     block = blocks[blocks_at + group_y()];
     if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
     barrier();
@@ -726,10 +742,16 @@ DEVICE uint column_at(uint pack, uint i) { return (pack + (i / PACK) * chunks) *
 
 // Registers cannot be indexed by a variable.
 DEVICE uint pick(Values values, uint index) {
-    UNROLL for (uint bit = 0u; bit < 5u; bit++) {
-        UNROLL for (uint i = 0u; i < HELD >> (bit + 1u); i++)
-            values.bits[i] = either((index >> bit & 1u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    }
+    UNROLL for (uint i = 0u; i < HELD / 2u; i++)
+        values.bits[i] = either((index & 1u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    UNROLL for (uint i = 0u; i < HELD / 4u; i++)
+        values.bits[i] = either((index & 2u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    UNROLL for (uint i = 0u; i < HELD / 8u; i++)
+        values.bits[i] = either((index & 4u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    UNROLL for (uint i = 0u; i < HELD / 16u; i++)
+        values.bits[i] = either((index & 8u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    UNROLL for (uint i = 0u; i < HELD / 32u; i++)
+        values.bits[i] = either((index & 16u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
     return values.bits[0];
 }
 
@@ -953,13 +975,16 @@ DEVICE void apply_rules(INOUT(Values) values, uint pack, Bitmaps bitmaps, bool w
         UNROLL for (uint i = 0u; i < HELD; i++)
             values.bits[i] = floatBitsToUint(rounded_to_bfloat16(sanitize(values.bits[i])));
     }
+    uint outer_veil = veil;
     [[dont_unroll]] for (uint left = singly ? allowed : (touched | marked) & allowed; left != 0u; left &= left - 1u) {
         uint index = lowest_bit(left), column = column_at(pack, index);
         float score = sanitize(pick(values, index));
+        veil = column >> 31;
         if (singly) score = guided_and_rounded(score, min(column, vocab - 1u));
         score = adjusted(score, column, tally_of(column, (touched >> index & 1u) != 0u), (marked >> index & 1u) != 0u);
         UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = either(i == index, floatBitsToUint(score), values.bits[i]);
     }
+    veil = outer_veil;
     UNROLL for (uint i = 0u; i < HELD; i++)
         values.bits[i] = either((allowed & 1u << i) != 0u, values.bits[i], MINUS_INFINITY_BITS);
 }
@@ -986,9 +1011,12 @@ DEVICE uint key_from(uint logit, uint column, uvec4 entry) {
     uint bit = 1u << (column & 31u), byte_at = mask_row() + column;
     bool allowed = (bitmaps.masked[0] & bitmaps.allowed[0] & bit) != 0u, marked = (bitmaps.marked[0] & bit) != 0u;
     if (has_option(OPTION_MASK_BYTES)) allowed = allowed && (mask[byte_at >> 2] >> (byte_at & 3u) * 8u & 1u) != 0u;
+    uint outer_veil = veil;
+    veil = column >> 31;
     float score = guided_and_rounded(sanitize(logit), column);
     if (entry.x == 0u) entry = tally_of(column, (bitmaps.touched[0] & bit) != 0u);
     score = adjusted(score, column, entry, marked);
+    veil = outer_veil;
     return allowed ? key_of(floatBitsToUint(score)) : 0u;
 }
 // The tokens still in the running: an interval of ranks, and a scale. It mirrors
@@ -1021,8 +1049,8 @@ DEVICE void keep_everything(uint best) {
 }
 
 DEVICE float z_of(uint key) {
-    if (best_key == INFINITE_KEY) return key == INFINITE_KEY ? 0.0f : -HUGE;
-    return saturate(mul(saturate(sub(score_of(key), score_of(best_key))), scale));
+    float z = saturate(mul(saturate(sub(score_of(key), score_of(best_key))), scale));
+    return either_float(best_key == INFINITE_KEY && key != INFINITE_KEY, -HUGE, z);
 }
 DEVICE uvec2 mass_of(uint key) { return to_fixed(exact_exp(z_of(key))); }
 DEVICE float probability_of(uint key, float inverse_total) { return saturate(mul(exact_exp(z_of(key)), inverse_total)); }
@@ -1080,6 +1108,9 @@ DEVICE void clear_counters() {
     counted = WIDE_ZERO;
 }
 
+// Few threads call this at once, so the compiler is kept from pooling their calls.
+DEVICE uint claim(uint counter, uint slots) { return atomicAdd(counters[counter + unforeseen_zero()], slots); }
+
 DEVICE void open_source(bool raw, bool sorted, uint loose) {
     reading_raw = raw;
     maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
@@ -1122,7 +1153,7 @@ DEVICE uint own_maximum(uint array) {
 // Lists the chunks of this thread's lot whose bits are set, and clears the bits.
 DEVICE void list_lot(uint first_chunk, INOUT(uint) reaching) {
     [[dont_unroll]] for (; reaching != 0u; reaching &= reaching - 1u) {
-        uint slot = atomicAdd(counters[0], 1u) - counted.x;
+        uint slot = claim(0u, 1u) - counted.x;
         if (slot < CAPACITY) chunk_list[slot] = first_chunk + lowest_bit(reaching) * WORKGROUP_SIZE;
     }
 }
@@ -1187,25 +1218,28 @@ DEVICE Pack read_item(Sweep sweep, uint item) {
     return pack;
 }
 
-DEVICE uvec2 rank_in(Pack pack, uint i) { return rank_of(key_of(pick(pack.scores, i)), pack.column + i); }
+DEVICE uvec2 rank_from(uint bits, uint column) { return rank_of(key_of_order(order_of(bits)), column); }
+DEVICE uvec2 rank_in(Pack pack, uint i) { return rank_from(pick(pack.scores, i), pack.column + i); }
 
-// A bit for each token whose score does not rule it out of the span.
-DEVICE uint near_span(Pack pack, Span span) {
-    float least = least_logit(span.last.y), beyond = least_logit(span.first.y + 1u);
-    uint near = 0u;
-    UNROLL for (uint i = 0u; i < PACK; i++) {
-        float score = uintBitsToFloat(pack.scores.bits[i]);
-        if (score >= least && (score < beyond || span.first.y >= INFINITE_KEY)) near |= 1u << i;
+// A bit for each token that the span holds.
+DEVICE uint members_of(Pack pack, Span span) {
+    uint least = least_order(span.last.y), beyond = least_order(min(span.first.y, INFINITE_KEY) + 1u), members = 0u;
+    UNROLL for (uint i = 0u; i < PACK; i++)
+        members |= either(order_of(pack.scores.bits[i]) - least < beyond - least, 1u << i, 0u);
+    if (least >= beyond) return 0u;
+    // Unless the span takes the whole pack's ties at both ends, each token's rank decides.
+    bool all_ties = ~span.first.x <= pack.column && (span.last.x == 0u || ~span.last.x >= pack.column + PACK);
+    if (members != 0u && !all_ties) {
+        UNROLL for (uint i = 0u; i < PACK; i++)
+            members &= either(holds(span, rank_from(pack.scores.bits[i], pack.column + i)), ALL_BITS, ~(1u << i));
     }
-    return near;
+    return members;
 }
 
-DEVICE bool is_run(Pack pack, Span span) {
-    uint differences = 0u;
+DEVICE bool is_run(Pack pack, uint members) {
+    uint differences = members ^ 0xffu;
     UNROLL for (uint i = 1u; i < PACK; i++) differences |= pack.scores.bits[i] ^ pack.scores.bits[0];
-    if (differences != 0u) return false;
-    uvec2 first = rank_in(pack, 0u);
-    return holds(span, first) && holds(span, uvec2(first.x - (PACK - 1u), first.y));
+    return differences == 0u;
 }
 // Finding the few tokens that can matter: a bound from the chunks' maxima, then every token that reaches
 // it, sorted in shared memory. Every function with a barrier is a collective of the workgroup.
@@ -1365,13 +1399,14 @@ DEVICE void narrow(uvec2 last, bool they_fit) {
     Sweep sweep = sweep_over(span);
     [[dont_unroll]] for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
         Pack pack = read_item(sweep, item);
-        uint run = false && is_run(pack, span) ? PACK : 1u;
-        [[dont_unroll]] for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
-            uvec2 rank = rank_in(pack, lowest_bit(left));
-            if (holds(span, rank)) {
-                uint slot = atomicAdd(counters[1], 1u) - counted.y;
-                if (slot < CAPACITY) candidates[slot] = rank; else sweep.end = 0u;
-            }
+        uint members = members_of(pack, span);
+        if (members == 0u) continue;
+        uint slot = claim(1u, bit_count(members)) - counted.y;
+        if (slot + bit_count(members) > CAPACITY) break;
+        UNROLL for (uint i = 0u; i < PACK; i++) {
+            uvec2 rank = rank_from(pack.scores.bits[i], pack.column + i);
+            if ((members & 1u << i) != 0u) candidates[slot] = rank;
+            slot += members >> i & 1u;
         }
     }
     barrier();
@@ -1474,12 +1509,10 @@ DEVICE Totals workgroup_totals(Span span, uint wanted, uint least_nearness) {
         Sweep sweep = sweep_over(span);
         [[dont_unroll]] for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
             Pack pack = read_item(sweep, item);
-            uint run = true && is_run(pack, span) ? PACK : 1u;
-            [[dont_unroll]] for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
+            uint members = members_of(pack, span), run = true && is_run(pack, members) ? PACK : 1u;
+            [[dont_unroll]] for (uint left = run == 1u ? members : 1u; left != 0u; left &= left - 1u) {
                 uvec2 rank = rank_in(pack, lowest_bit(left));
-                if (holds(span, rank)) {
-                    add_to_totals(totals, rank, run, wanted, least_nearness);
-                }
+                add_to_totals(totals, rank, run, wanted, least_nearness);
             }
         }
     }
@@ -1630,12 +1663,10 @@ DEVICE uvec2 select_by_radix(Cut cut) {
             Sweep sweep = sweep_over(span);
             [[dont_unroll]] for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
                 Pack pack = read_item(sweep, item);
-                uint run = (cut.order != BY_RANK || pass.shift >= 3u) && is_run(pack, span) ? PACK : 1u;
-                [[dont_unroll]] for (uint left = run == 1u ? near_span(pack, span) : 1u; left != 0u; left &= left - 1u) {
+                uint members = members_of(pack, span), run = (cut.order != BY_RANK || pass.shift >= 3u) && is_run(pack, members) ? PACK : 1u;
+                [[dont_unroll]] for (uint left = run == 1u ? members : 1u; left != 0u; left &= left - 1u) {
                     uvec2 rank = rank_in(pack, lowest_bit(left));
-                    if (holds(span, rank)) {
-                        add_to_pass(pass, cut, rank, run);
-                    }
+                    add_to_pass(pass, cut, rank, run);
                 }
             }
         }
@@ -1673,7 +1704,7 @@ DEVICE uvec2 reach_of(Cut cut) {
     if (cut.order == BY_NEARNESS || is_ranked(kept.last)) return kept.last;
     return wide_max(kept.last, down_to(cut.by_mass ? bound_for_mass(cut.target) : bound_for_count(cut.target.x)));
 }
-// The stages, as steps of one loop with one call of each query. gpusample/chains.py lists a row's
+// The stages, as steps that share one call of each query. gpusample/chains.py lists a row's
 // steps, and gpusample/reference/filters.py is what they must match.
 
 #define OP_MEASURE 0u
@@ -1811,55 +1842,85 @@ DEVICE uvec2 min_p_end() {
     return proposed;
 }
 
-// A collective. It leaves the survivors ready to draw from, and if `measured` their total in `totals`.
+DEVICE bool xtc_applies() { return coin(STREAM_XTC) < row_xtc_probability; }
+
+// A collective. Without `measuring`, it only gathers the candidates that the step would measure.
+DEVICE void workgroup_step(uint bits, bool measuring) {
+    Cut cut = apply(bits & OP_BITS);
+    if (cut.order != NO_CUT || (bits & MEASURES) != 0u) {
+        Span span = kept;
+        if ((bits & STEP_PROPOSED) != 0u) span.last = wide_max(kept.last, proposed);
+        narrow(cut.order != NO_CUT ? reach_of(cut) : span.last, false);
+        if (cut.order != NO_CUT) proposed = wide_min(proposed, workgroup_cut(cut));
+        else if (measuring) totals = workgroup_totals(span, bits, proposed.x);
+    }
+    if ((bits & STEP_COMMIT) != 0u) {
+        kept.last = wide_max(kept.last, proposed);
+        proposed = WIDE_MOST;
+    }
+}
+
+// A collective. Without `measuring`, it only gathers the candidates that the step would measure.
+DEVICE void subgroup_step(uint bits, bool measuring) {
+    Cut cut = apply(bits & OP_BITS);
+    if (cut.order != NO_CUT || (bits & MEASURES) != 0u) {
+        Span span = kept;
+        if ((bits & STEP_PROPOSED) != 0u) span.last = wide_max(kept.last, proposed);
+        if (cut.order != NO_CUT) proposed = wide_min(proposed, subgroup_cut(cut));
+        else if (measuring) totals = subgroup_totals(span, bits, proposed.x);
+    }
+    if ((bits & STEP_COMMIT) != 0u) {
+        kept.last = wide_max(kept.last, proposed);
+        proposed = WIDE_MOST;
+    }
+}
+
+// Collectives. They leave the survivors ready to draw from, and if `measured` their total in `totals`.
 DEVICE void workgroup_filter(bool measured) {
     proposed = WIDE_MOST;
     decided = false;
     bool drawing = false;
     [[dont_unroll]] for (uint at = CHAIN_AT; !drawing; at++) {
         uint bits = record[at], op = bits & OP_BITS;
+        veil = bits >> 31;
         drawing = op == OP_DRAW;
-        if (op == OP_TOSS && !(coin(STREAM_XTC) < row_xtc_probability)) at += 3u;
-        Cut cut = apply(op);
-        if (cut.order != NO_CUT || (bits & MEASURES) != 0u) {
-            Span span = kept;
-            if ((bits & STEP_PROPOSED) != 0u) span.last = wide_max(kept.last, proposed);
-            narrow(cut.order != NO_CUT ? reach_of(cut) : span.last, false);
-            if (cut.order != NO_CUT) proposed = wide_min(proposed, workgroup_cut(cut));
-            else if (measured || !drawing) totals = workgroup_totals(span, bits, proposed.x);
-        }
-        if ((bits & STEP_COMMIT) != 0u) {
-            kept.last = wide_max(kept.last, proposed);
-            proposed = WIDE_MOST;
-        }
+        if (op == OP_TOSS && !xtc_applies()) at += 3u;
+        workgroup_step(bits, measured || !drawing);
     }
+    veil = 0u;
 }
 
-// A collective. It leaves the survivors ready to draw from, and if `measured` their total in `totals`.
+// For stages in the usual order. With the steps as constants, most of their branches fold away.
 DEVICE void subgroup_filter(bool measured) {
     proposed = WIDE_MOST;
     decided = false;
-    bool drawing = false;
-    [[dont_unroll]] for (uint at = CHAIN_AT; !drawing; at++) {
-        uint bits = record[at], op = bits & OP_BITS;
-        drawing = op == OP_DRAW;
-        if (drawing && !measured) break;
-        if (op == OP_TOSS && !(coin(STREAM_XTC) < row_xtc_probability)) at += 3u;
-        Cut cut = apply(op);
-        if (cut.order != NO_CUT || (bits & MEASURES) != 0u) {
-            Span span = kept;
-            if ((bits & STEP_PROPOSED) != 0u) span.last = wide_max(kept.last, proposed);
-            if (cut.order != NO_CUT) proposed = wide_min(proposed, subgroup_cut(cut));
-            else if (measured || !drawing) totals = subgroup_totals(span, bits, proposed.x);
-        }
-        if ((bits & STEP_COMMIT) != 0u) {
-            kept.last = wide_max(kept.last, proposed);
-            proposed = WIDE_MOST;
-        }
+    if ((row_usual_stages & 1u) != 0u) {  // temperature
+        subgroup_step(3u, true);
     }
+    if ((row_usual_stages & 2u) != 0u) {  // top_k
+        subgroup_step(32774u, true);
+    }
+    if ((row_usual_stages & 4u) != 0u) {  // top_p
+        subgroup_step(512u, true);
+        subgroup_step(32775u, true);
+    }
+    if ((row_usual_stages & 8u) != 0u) {  // min_p
+        subgroup_step(32776u, true);
+    }
+    if ((row_usual_stages & 16u) != 0u && xtc_applies()) {  // xtc
+        subgroup_step(12u, true);
+        subgroup_step(768u, true);
+        subgroup_step(20749u, true);
+        subgroup_step(14u, true);
+    }
+    if ((row_usual_stages & 32u) != 0u) {  // temperature
+        subgroup_step(3u, true);
+    }
+    if ((row_usual_stages & 64u) != 0u) {  // first
+        subgroup_step(32770u, true);
+    }
+    if (measured) subgroup_step(513u, true);
 }
-
-
 // The Gumbel draw, and the test of a drafted token. It mirrors gpusample/reference/draw.py.
 
 struct Winner { uint value; uvec2 rank; };  // the value is ordered(z + noise), or 0 if nobody won
@@ -1911,7 +1972,16 @@ DEVICE float draft_probability(uint column) {
     return max(sanitize(draft_probs[draft_probs_at + row * draft_probs_stride + column]), 0.0f);
 }
 
-DEVICE uint perturbed(float z, uvec2 noise) { return ordered(saturate(add(z, gumbel(noise)))); }
+DEVICE bool tests_draft() { return FULL != 0u && has_option(OPTION_DRAFT_PROBS) && drafted_column() < vocab; }
+DEVICE Dice drawing_dice() { return row_dice(tests_draft() ? STREAM_RESIDUAL : STREAM_DRAW); }
+DEVICE float noise_of(Dice dice, uvec2 rank) { return gumbel(noise_bits(dice, vocab_start + ~rank.x)); }
+DEVICE uint perturbed(float z, float noise) { return ordered(saturate(add(z, noise))); }
+
+// By all subgroups but the first, which meanwhile filters. The list of chunks has served, and takes the noise.
+DEVICE void roll_for_candidates() {
+    [[dont_unroll]] for (uint i = thread_id() - subgroup_width(); i < ranked_count; i += WORKGROUP_SIZE - subgroup_width())
+        chunk_list[i] = floatBitsToUint(noise_of(drawing_dice(), candidate(i)));
+}
 
 // The high word bounds a token's noise, so few need the low word and the logarithms.
 DEVICE bool may_reach(float least, float z, uint high_word) {
@@ -1919,14 +1989,14 @@ DEVICE bool may_reach(float least, float z, uint high_word) {
 }
 
 // With `inverse_total`, the draw is from what the target has in excess of the drafter.
-DEVICE void contend(INOUT(Winner) leader, uvec2 rank, Dice dice, float inverse_total) {
+DEVICE void contend(INOUT(Winner) leader, uvec2 rank, float noise, float inverse_total) {
     float z = z_of(rank.y);
     if (FULL != 0u && inverse_total != 0.0f) {
         float excess = saturate(sub(probability_of(rank.y, inverse_total), draft_probability(~rank.x)));
         if (excess <= 0.0f) return;
         z = exact_log(excess);
     }
-    leader = better_of(leader, winner_of(perturbed(z, noise_bits(dice, vocab_start + ~rank.x)), rank));
+    leader = better_of(leader, winner_of(perturbed(z, noise), rank));
 }
 
 // This thread's best among the survivors in the raw row. The whole workgroup calls it.
@@ -1943,9 +2013,10 @@ DEVICE Winner contend_raw(Dice dice, float least, float inverse_total) {
                 float gap = sub(min(uintBitsToFloat(pack.scores.bits[i]), HUGE), score_of(best_key)) + 4e-38f;
                 if (may_reach(least, max(gap * scale, -HUGE), high.word[i])) hopeful |= 1u << i;
             }
-            [[dont_unroll]] for (hopeful &= near_span(pack, kept); hopeful != 0u; hopeful &= hopeful - 1u) {
+            if (hopeful != 0u) hopeful &= members_of(pack, kept);
+            [[dont_unroll]] for (; hopeful != 0u; hopeful &= hopeful - 1u) {
                 uvec2 rank = rank_in(pack, lowest_bit(hopeful));
-                if (holds(kept, rank)) contend(leader, rank, dice, inverse_total);
+                contend(leader, rank, noise_of(dice, rank), inverse_total);
             }
         }
         least = score_of(max(ordered(least), subgroupMax(leader.value)));
@@ -1960,69 +2031,63 @@ DEVICE uvec2 passing_rank(uint column, float inverse_total) {
     return holds(kept, rank) && needed < probability_of(rank.y, inverse_total) ? rank : WIDE_ZERO;
 }
 
-// A collective: the survivor with the largest z + noise.
-DEVICE Winner workgroup_draw(uint stream, float inverse_total) {
-    Dice dice = row_dice(stream);
+// Collectives: the survivor with the largest z + noise.
+DEVICE Winner workgroup_draw(float inverse_total) {
+    Dice dice = drawing_dice();
     float least = inverse_total != 0.0f ? -HUGE : LEAST_NOISE;  // the winner reaches this
-    Winner leader = winner_of(0u, WIDE_ZERO);
     if (!is_ranked(kept.last)) return workgroup_winner(contend_raw(dice, least, inverse_total));
+    Winner leader = winner_of(0u, WIDE_ZERO);
     [[dont_unroll]] for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
         uvec2 rank = ranked(i);
         if (wide_less(rank, kept.last)) break;
         if (wide_less(kept.first, rank)) continue;
         if (z_of(rank.y) + MOST_NOISE < least) break;
-        contend(leader, rank, dice, inverse_total);
+        contend(leader, rank, noise_of(dice, rank), inverse_total);
     }
     return workgroup_winner(leader);
 }
 
-// A collective: draws from the survivors. With the drafter's probabilities the draft is tested first.
-DEVICE uvec2 workgroup_choose(INOUT(bool) passed) {
-    uint stream = STREAM_DRAW;
-    float inverse_total = 0.0f;
-    if (FULL != 0u && has_option(OPTION_DRAFT_PROBS) && drafted_column() < vocab) {
-        inverse_total = reciprocal(total_weight());
-        uvec2 rank = passing_rank(drafted_column(), inverse_total);
-        passed = rank.y != 0u;
-        if (passed) return rank;
-        stream = STREAM_RESIDUAL;
-    }
-    if (decided) return kept.last;
-    while (true) {
-        Winner winner = workgroup_draw(stream, inverse_total);
-        if (FULL == 0u || winner.value != 0u || inverse_total == 0.0f) return winner.rank;
-        inverse_total = 0.0f;  // the target exceeds the drafter nowhere
-    }
-}
-
-// A collective: the survivor with the largest z + noise.
-DEVICE Winner subgroup_draw(uint stream, float inverse_total) {
-    Dice dice = row_dice(stream);
-    float least = inverse_total != 0.0f ? -HUGE : LEAST_NOISE;  // the winner reaches this
+// After roll_for_candidates.
+DEVICE Winner subgroup_draw(float inverse_total) {
     Winner leader = winner_of(0u, WIDE_ZERO);
     [[dont_unroll]] for (uint i = lane_id(), run = 1u; i < ranked_count; i += subgroup_width()) {
         uvec2 rank = candidate(i);
         if (wide_less(rank, kept.last)) break;
         if (wide_less(kept.first, rank)) continue;
-        contend(leader, rank, dice, inverse_total);
+        contend(leader, rank, uintBitsToFloat(chunk_list[i]), inverse_total);
     }
     return subgroup_winner(leader);
 }
 
 // A collective: draws from the survivors. With the drafter's probabilities the draft is tested first.
-DEVICE uvec2 subgroup_choose(INOUT(bool) passed) {
-    uint stream = STREAM_DRAW;
+DEVICE uvec2 workgroup_choose(INOUT(bool) passed) {
     float inverse_total = 0.0f;
-    if (FULL != 0u && has_option(OPTION_DRAFT_PROBS) && drafted_column() < vocab) {
+    if (tests_draft()) {
         inverse_total = reciprocal(total_weight());
         uvec2 rank = passing_rank(drafted_column(), inverse_total);
         passed = rank.y != 0u;
         if (passed) return rank;
-        stream = STREAM_RESIDUAL;
     }
-    if (decided || wide_equal(kept.last, candidate(0u))) return kept.last;
+    if (decided) return kept.last;
     while (true) {
-        Winner winner = subgroup_draw(stream, inverse_total);
+        Winner winner = workgroup_draw(inverse_total);
+        if (FULL == 0u || winner.value != 0u || inverse_total == 0.0f) return winner.rank;
+        inverse_total = 0.0f;  // the target exceeds the drafter nowhere
+    }
+}
+
+// A collective: draws from the survivors. With the drafter's probabilities the draft is tested first.
+DEVICE uvec2 subgroup_choose(INOUT(bool) passed) {
+    float inverse_total = 0.0f;
+    if (tests_draft()) {
+        inverse_total = reciprocal(total_weight());
+        uvec2 rank = passing_rank(drafted_column(), inverse_total);
+        passed = rank.y != 0u;
+        if (passed) return rank;
+    }
+    if (decided) return kept.last;
+    while (true) {
+        Winner winner = subgroup_draw(inverse_total);
         if (FULL == 0u || winner.value != 0u || inverse_total == 0.0f) return winner.rank;
         inverse_total = 0.0f;  // the target exceeds the drafter nowhere
     }
@@ -2047,14 +2112,16 @@ DEVICE float rough_weight(float score) { return rough_exp2(sub(score, score_of(b
 // This thread's share of the weight ahead of a token, and of the rest, in the chunks that reach it.
 DEVICE uvec2 weigh_around(uvec2 tested) {
     Sweep sweep = sweep_over(span_of(WIDE_MOST, tested));
-    float tying = least_logit(tested.y), beating = least_logit(tested.y + 1u), ahead = 0.0f, rest = 0.0f;
+    uint tying = least_order(tested.y), beating = least_order(tested.y + 1u);
+    float ahead = 0.0f, rest = 0.0f;
     [[dont_unroll]] for (uint item = thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
         Pack pack = read_item(sweep, item);
         drop_nans(pack.scores);
         float pack_ahead = 0.0f, pack_rest = 0.0f;
         UNROLL for (uint i = 0u; i < PACK; i++) {
-            float score = uintBitsToFloat(pack.scores.bits[i]), weight = rough_weight(score);
-            if (score >= (pack.column + i < ~tested.x ? tying : beating)) pack_ahead += weight; else pack_rest += weight;
+            float weight = rough_weight(uintBitsToFloat(pack.scores.bits[i]));
+            bool is_ahead = order_of(pack.scores.bits[i]) >= (pack.column + i < ~tested.x ? tying : beating);
+            if (is_ahead) pack_ahead += weight; else pack_rest += weight;
         }
         ahead += pack_ahead;
         rest += pack_rest;
@@ -2109,7 +2176,7 @@ DEVICE Winner draw_listed(float least) {
         uvec2 noise = noise_bits(dice, vocab_start + column);
         uvec2 rank = rank_of(key_from(logit, column, NO_ENTRY), column);
         float z = z_of(rank.y);
-        if (holds(kept, rank) && may_reach(least, z, noise.y)) leader = better_of(leader, winner_of(perturbed(z, noise), rank));
+        if (holds(kept, rank) && may_reach(least, z, noise.y)) leader = better_of(leader, winner_of(perturbed(z, gumbel(noise)), rank));
     }
     return workgroup_winner(leader);
 }
@@ -2260,10 +2327,13 @@ DEVICE void decide(INOUT(Outcome) outcome, Prepared prepared, bool measured, boo
         if (rank.y == 0u) keep_everything(prepared.best);
     } else if (narrows) {
         narrow_for_first_filter();
-        // For a few candidates one subgroup is faster: it has the multiprocessor to itself, and no barriers.
-        if (is_ranked(kept.last) && ranked_count <= FEW_CANDIDATES && !row_has(FLAG_TYPICAL)) {
+        if (ranked_count == 1u && !has_option(OPTION_SUMMARY) && !measured) {
+            rank = candidate(0u);
+        } else if (is_ranked(kept.last) && ranked_count <= FEW_CANDIDATES && row_usual_stages != 0u) {
+            // For a few candidates one subgroup is faster than all: it needs no barriers.
+            if (in_first_subgroup()) subgroup_filter(measured); else roll_for_candidates();
+            barrier();
             if (!in_first_subgroup()) return;
-            subgroup_filter(measured);
             rank = subgroup_choose(passed);
         }
     }

@@ -28,6 +28,7 @@ layout(binding = 6) buffer state_by_word { uint state[]; };
 layout(binding = 6) buffer state_by_quad { uvec4 state_quads[]; };
 layout(binding = 7) coherent buffer scratch_by_word { uint scratch[]; };
 layout(binding = 7) coherent buffer scratch_by_quad { uvec4 scratch_quads[]; };
+layout(binding = 7) coherent buffer scratch_by_pair { uvec2 scratch_pairs[]; };
 layout(binding = 8) buffer results_by_word { uint results[]; };
 layout(binding = 8) buffer results_by_quad { uvec4 results_quads[]; };
 layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
@@ -69,6 +70,7 @@ void mirror_word(uint at, uint value) {}
 
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
+uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
 uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
@@ -137,6 +139,11 @@ DEVICE uint wide_bits_from(uvec2 a, uint bit) {
     return bit >= 32u ? a.y >> (bit & 31u) : a.x >> bit | a.y << 1 << (31u - bit);
 }
 
+// Computing both sides costs less than a branch.
+DEVICE float either_float(bool first, float a, float b) {
+    return uintBitsToFloat(either(first, floatBitsToUint(a), floatBitsToUint(b)));
+}
+
 DEVICE bool is_nan(uint bits) { return bits << 1 > INFINITY_BITS << 1; }
 DEVICE bool is_finite(float score) { return abs(score) < HUGE; }
 
@@ -168,12 +175,19 @@ DEVICE uint key_of(uint bits) {
 }
 DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
 
-// The least logit whose key is at least this one, so that one comparison tests an unsanitised value.
-DEVICE float least_logit(uint key) {
-    float score = score_of(min(max(key, ordered(-LARGEST_SCORE)), INFINITE_KEY));
-    if ((floatBitsToUint(score) & ~SIGN) >= SMALLEST_BITS) return score;
-    return uintBitsToFloat(key > ordered(0.0f) ? SMALLEST_BITS : SIGN | (SMALLEST_BITS - 1u));
+// A logit's order is ordered() of it as it stands, so that a range of keys is a range of orders. NaN is in none.
+#define ORDER_OF_ZEROS (SIGN - SMALLEST_BITS)  // the subnormals begin here
+DEVICE uint order_of(uint bits) { return ordered(uintBitsToFloat(bits)); }
+DEVICE bool counts_as_zero(uint order) { return order - ORDER_OF_ZEROS < 2u * SMALLEST_BITS; }
+
+// The least order whose key is at least this one.
+DEVICE uint least_order(uint key) {
+    if (counts_as_zero(key)) return key > SIGN ? SIGN + SMALLEST_BITS : ORDER_OF_ZEROS;
+    return key > INFINITE_KEY ? (INFINITY_BITS | SIGN) + 1u : max(key, ordered(-LARGEST_SCORE));
 }
+
+// key_of, for an order that is known to lie in such a range.
+DEVICE uint key_of_order(uint order) { return counts_as_zero(order) ? SIGN : min(order, INFINITE_KEY); }
 
 // A rank is the wide (~column, key): the larger one comes first.
 DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
@@ -192,7 +206,7 @@ DEVICE float exact_exp2(float power) {
 
     return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
 }
-DEVICE float exact_exp(float z) { return z < -86.0f ? 0.0f : exact_exp2(mul(z, LOG2_E)); }
+DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
 // ln(2^exponent * (1 + x))
 DEVICE float log_of_split(float exponent, float x) {
@@ -213,7 +227,7 @@ DEVICE float fraction_of(float value) {
     return sub(uintBitsToFloat(floatBitsToUint(value) - (uint(exponent_of(value)) << 23)), 1.0f);
 }
 DEVICE float exact_log(float value) {
-    return value > 0.0f ? log_of_split(float(exponent_of(value)), fraction_of(value)) : -HUGE;
+    return either_float(value > 0.0f, log_of_split(float(exponent_of(value)), fraction_of(value)), -HUGE);
 }
 
 DEVICE float reciprocal(float value) {
@@ -276,7 +290,8 @@ DEVICE float to_uniform(uvec2 bits) {
 DEVICE float gumbel(uvec2 bits) {
     float u = to_uniform(bits), rest = to_uniform(wide_not(bits));
     bool small = u < 2.9e-01f;
-    return -exact_log(-log_of_split(small ? 0.0f : float(exponent_of(rest)), small ? -u : fraction_of(rest)));
+    float exponent = either_float(small, 0.0f, float(exponent_of(rest)));
+    return -exact_log(-log_of_split(exponent, either_float(small, -u, fraction_of(rest))));
 }
 
 // The noise is at most -ln(u), so at most LN_2 * (32 - noise_depth(the high word)).
@@ -475,9 +490,8 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define FLAG_BOUNDED 512u
 #define FLAG_MIN_P_BOUNDS 1024u
 #define FLAG_MIN_P_AFTER_TEMPERATURE 2048u
-#define FLAG_TYPICAL 4096u
-#define FLAG_RAW_LOGPROBS 8192u
-#define FLAG_PROCESSED_LOGPROBS 16384u
+#define FLAG_RAW_LOGPROBS 4096u
+#define FLAG_PROCESSED_LOGPROBS 8192u
 #define STATUS_OK 0u
 #define STATUS_EMPTY 1u
 #define STATUS_NAN 2u
@@ -497,61 +511,65 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define row_rewound progress.z
 #define FIELD_TALLIED 3u
 #define row_tallied progress.w
-#define row_prompt_length record[4]
-#define row_capacity record[5]
-#define row_seed_low record[6]
-#define row_seed_high record[7]
-#define row_flags record[8]
-#define row_logprobs record[9]
-#define row_first_count record[10]
-#define row_stops_at record[11]
-#define row_stop_count record[12]
-#define row_breakers_at record[13]
-#define row_breaker_count record[14]
-#define row_words_at record[15]
-#define row_word_count record[16]
-#define row_allowed_at record[17]
-#define row_touched_at record[18]
-#define row_tally_at record[19]
-#define row_tally_bits record[20]
-#define row_fixed_entries record[21]
-#define row_roster_at record[22]
-#define row_roster_size record[23]
-#define row_history_at record[24]
-#define row_mass_scale uintBitsToFloat(record[25])
-#define row_guidance uintBitsToFloat(record[26])
-#define row_repetition uintBitsToFloat(record[27])
-#define row_inverse_repetition uintBitsToFloat(record[28])
-#define row_log2_repetition uintBitsToFloat(record[29])
-#define row_frequency uintBitsToFloat(record[30])
-#define row_presence uintBitsToFloat(record[31])
-#define row_penalty_window record[32]
-#define row_dry_multiplier uintBitsToFloat(record[33])
-#define row_log2_dry_base uintBitsToFloat(record[34])
-#define row_dry_allowed record[35]
-#define row_dry_window record[36]
-#define row_ngram record[37]
-#define row_min_tokens record[38]
-#define row_scale uintBitsToFloat(record[39])
-#define row_temperature uintBitsToFloat(record[40])
-#define row_dynatemp_low uintBitsToFloat(record[41])
-#define row_dynatemp_span uintBitsToFloat(record[42])
-#define row_dynatemp_exponent uintBitsToFloat(record[43])
-#define row_sigmas uintBitsToFloat(record[44])
-#define row_top_k record[45]
-#define row_top_p record[46]
-#define row_log_min_p uintBitsToFloat(record[47])
-#define row_typical_p record[48]
-#define row_epsilon uintBitsToFloat(record[49])
-#define row_eta uintBitsToFloat(record[50])
-#define row_sqrt_eta uintBitsToFloat(record[51])
-#define row_xtc_probability uintBitsToFloat(record[52])
-#define row_xtc_threshold uintBitsToFloat(record[53])
-#define row_min_keep record[54]
+#define row_prompt_length record[veil + 4u]
+#define row_capacity record[veil + 5u]
+#define row_seed_low record[veil + 6u]
+#define row_seed_high record[veil + 7u]
+#define row_flags record[veil + 8u]
+#define row_logprobs record[veil + 9u]
+#define row_first_count record[veil + 10u]
+#define row_usual_stages record[veil + 11u]
+#define row_stops_at record[veil + 12u]
+#define row_stop_count record[veil + 13u]
+#define row_breakers_at record[veil + 14u]
+#define row_breaker_count record[veil + 15u]
+#define row_words_at record[veil + 16u]
+#define row_word_count record[veil + 17u]
+#define row_allowed_at record[veil + 18u]
+#define row_touched_at record[veil + 19u]
+#define row_tally_at record[veil + 20u]
+#define row_tally_bits record[veil + 21u]
+#define row_fixed_entries record[veil + 22u]
+#define row_roster_at record[veil + 23u]
+#define row_roster_size record[veil + 24u]
+#define row_history_at record[veil + 25u]
+#define row_mass_scale uintBitsToFloat(record[veil + 26u])
+#define row_guidance uintBitsToFloat(record[veil + 27u])
+#define row_repetition uintBitsToFloat(record[veil + 28u])
+#define row_inverse_repetition uintBitsToFloat(record[veil + 29u])
+#define row_log2_repetition uintBitsToFloat(record[veil + 30u])
+#define row_frequency uintBitsToFloat(record[veil + 31u])
+#define row_presence uintBitsToFloat(record[veil + 32u])
+#define row_penalty_window record[veil + 33u]
+#define row_dry_multiplier uintBitsToFloat(record[veil + 34u])
+#define row_log2_dry_base uintBitsToFloat(record[veil + 35u])
+#define row_dry_allowed record[veil + 36u]
+#define row_dry_window record[veil + 37u]
+#define row_ngram record[veil + 38u]
+#define row_min_tokens record[veil + 39u]
+#define row_scale uintBitsToFloat(record[veil + 40u])
+#define row_temperature uintBitsToFloat(record[veil + 41u])
+#define row_dynatemp_low uintBitsToFloat(record[veil + 42u])
+#define row_dynatemp_span uintBitsToFloat(record[veil + 43u])
+#define row_dynatemp_exponent uintBitsToFloat(record[veil + 44u])
+#define row_sigmas uintBitsToFloat(record[veil + 45u])
+#define row_top_k record[veil + 46u]
+#define row_top_p record[veil + 47u]
+#define row_log_min_p uintBitsToFloat(record[veil + 48u])
+#define row_typical_p record[veil + 49u]
+#define row_epsilon uintBitsToFloat(record[veil + 50u])
+#define row_eta uintBitsToFloat(record[veil + 51u])
+#define row_sqrt_eta uintBitsToFloat(record[veil + 52u])
+#define row_xtc_probability uintBitsToFloat(record[veil + 53u])
+#define row_xtc_threshold uintBitsToFloat(record[veil + 54u])
+#define row_min_keep record[veil + 55u]
 #define NO_TOKEN ALL_BITS
 
 SHARED uint record[RECORD_WORDS];
 uint block;  // where the sequence begins in `state`
+// Always 0. A loop with many rare branches sets it from its own data, so that the compiler does not
+// compute every branch's operands ahead of the loop.
+uint veil;
 bool holding;  // min_tokens bans the stop tokens
 uvec4 progress;  // the fields that kernels change
 
@@ -562,10 +580,7 @@ DEVICE uint logit_row() { return group_y() * positions + group_z(); }
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
 // Sorted rows lie in scratch, two ranks to a quad.
-DEVICE uvec2 stored_rank(uint run_at, uint i) {
-    uint at = scratch_at() + run_at + 2u * i;
-    return uvec2(scratch[at], scratch[at + 1u]);
-}
+DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at() + run_at >> 1) + i); }
 
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
@@ -573,6 +588,7 @@ DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 // A collective, which must come before any use of the row_ fields. Only the host writes what it reads,
 // so it need not await the previous kernel.
 DEVICE void open_row() {
+    veil = 0u;
     block = blocks[blocks_at + group_y()];
     if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
     barrier();

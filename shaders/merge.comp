@@ -28,6 +28,7 @@ layout(binding = 6) buffer state_by_word { uint state[]; };
 layout(binding = 6) buffer state_by_quad { uvec4 state_quads[]; };
 layout(binding = 7) buffer scratch_by_word { uint scratch[]; };
 layout(binding = 7) buffer scratch_by_quad { uvec4 scratch_quads[]; };
+layout(binding = 7) buffer scratch_by_pair { uvec2 scratch_pairs[]; };
 layout(binding = 8) buffer results_by_word { uint results[]; };
 layout(binding = 8) buffer results_by_quad { uvec4 results_quads[]; };
 layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
@@ -69,6 +70,7 @@ void mirror_word(uint at, uint value) {}
 
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
+uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
 uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
@@ -137,6 +139,11 @@ DEVICE uint wide_bits_from(uvec2 a, uint bit) {
     return bit >= 32u ? a.y >> (bit & 31u) : a.x >> bit | a.y << 1 << (31u - bit);
 }
 
+// Computing both sides costs less than a branch.
+DEVICE float either_float(bool first, float a, float b) {
+    return uintBitsToFloat(either(first, floatBitsToUint(a), floatBitsToUint(b)));
+}
+
 DEVICE bool is_nan(uint bits) { return bits << 1 > INFINITY_BITS << 1; }
 DEVICE bool is_finite(float score) { return abs(score) < HUGE; }
 
@@ -168,12 +175,19 @@ DEVICE uint key_of(uint bits) {
 }
 DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
 
-// The least logit whose key is at least this one, so that one comparison tests an unsanitised value.
-DEVICE float least_logit(uint key) {
-    float score = score_of(min(max(key, ordered(-LARGEST_SCORE)), INFINITE_KEY));
-    if ((floatBitsToUint(score) & ~SIGN) >= SMALLEST_BITS) return score;
-    return uintBitsToFloat(key > ordered(0.0f) ? SMALLEST_BITS : SIGN | (SMALLEST_BITS - 1u));
+// A logit's order is ordered() of it as it stands, so that a range of keys is a range of orders. NaN is in none.
+#define ORDER_OF_ZEROS (SIGN - SMALLEST_BITS)  // the subnormals begin here
+DEVICE uint order_of(uint bits) { return ordered(uintBitsToFloat(bits)); }
+DEVICE bool counts_as_zero(uint order) { return order - ORDER_OF_ZEROS < 2u * SMALLEST_BITS; }
+
+// The least order whose key is at least this one.
+DEVICE uint least_order(uint key) {
+    if (counts_as_zero(key)) return key > SIGN ? SIGN + SMALLEST_BITS : ORDER_OF_ZEROS;
+    return key > INFINITE_KEY ? (INFINITY_BITS | SIGN) + 1u : max(key, ordered(-LARGEST_SCORE));
 }
+
+// key_of, for an order that is known to lie in such a range.
+DEVICE uint key_of_order(uint order) { return counts_as_zero(order) ? SIGN : min(order, INFINITE_KEY); }
 
 // A rank is the wide (~column, key): the larger one comes first.
 DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
@@ -192,7 +206,7 @@ DEVICE float exact_exp2(float power) {
 
     return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
 }
-DEVICE float exact_exp(float z) { return z < -86.0f ? 0.0f : exact_exp2(mul(z, LOG2_E)); }
+DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
 // ln(2^exponent * (1 + x))
 DEVICE float log_of_split(float exponent, float x) {
@@ -213,7 +227,7 @@ DEVICE float fraction_of(float value) {
     return sub(uintBitsToFloat(floatBitsToUint(value) - (uint(exponent_of(value)) << 23)), 1.0f);
 }
 DEVICE float exact_log(float value) {
-    return value > 0.0f ? log_of_split(float(exponent_of(value)), fraction_of(value)) : -HUGE;
+    return either_float(value > 0.0f, log_of_split(float(exponent_of(value)), fraction_of(value)), -HUGE);
 }
 
 DEVICE float reciprocal(float value) {
@@ -276,7 +290,8 @@ DEVICE float to_uniform(uvec2 bits) {
 DEVICE float gumbel(uvec2 bits) {
     float u = to_uniform(bits), rest = to_uniform(wide_not(bits));
     bool small = u < 2.9e-01f;
-    return -exact_log(-log_of_split(small ? 0.0f : float(exponent_of(rest)), small ? -u : fraction_of(rest)));
+    float exponent = either_float(small, 0.0f, float(exponent_of(rest)));
+    return -exact_log(-log_of_split(exponent, either_float(small, -u, fraction_of(rest))));
 }
 
 // The noise is at most -ln(u), so at most LN_2 * (32 - noise_depth(the high word)).
@@ -475,9 +490,8 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define FLAG_BOUNDED 512u
 #define FLAG_MIN_P_BOUNDS 1024u
 #define FLAG_MIN_P_AFTER_TEMPERATURE 2048u
-#define FLAG_TYPICAL 4096u
-#define FLAG_RAW_LOGPROBS 8192u
-#define FLAG_PROCESSED_LOGPROBS 16384u
+#define FLAG_RAW_LOGPROBS 4096u
+#define FLAG_PROCESSED_LOGPROBS 8192u
 #define STATUS_OK 0u
 #define STATUS_EMPTY 1u
 #define STATUS_NAN 2u
@@ -497,61 +511,65 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define row_rewound progress.z
 #define FIELD_TALLIED 3u
 #define row_tallied progress.w
-#define row_prompt_length record[4]
-#define row_capacity record[5]
-#define row_seed_low record[6]
-#define row_seed_high record[7]
-#define row_flags record[8]
-#define row_logprobs record[9]
-#define row_first_count record[10]
-#define row_stops_at record[11]
-#define row_stop_count record[12]
-#define row_breakers_at record[13]
-#define row_breaker_count record[14]
-#define row_words_at record[15]
-#define row_word_count record[16]
-#define row_allowed_at record[17]
-#define row_touched_at record[18]
-#define row_tally_at record[19]
-#define row_tally_bits record[20]
-#define row_fixed_entries record[21]
-#define row_roster_at record[22]
-#define row_roster_size record[23]
-#define row_history_at record[24]
-#define row_mass_scale uintBitsToFloat(record[25])
-#define row_guidance uintBitsToFloat(record[26])
-#define row_repetition uintBitsToFloat(record[27])
-#define row_inverse_repetition uintBitsToFloat(record[28])
-#define row_log2_repetition uintBitsToFloat(record[29])
-#define row_frequency uintBitsToFloat(record[30])
-#define row_presence uintBitsToFloat(record[31])
-#define row_penalty_window record[32]
-#define row_dry_multiplier uintBitsToFloat(record[33])
-#define row_log2_dry_base uintBitsToFloat(record[34])
-#define row_dry_allowed record[35]
-#define row_dry_window record[36]
-#define row_ngram record[37]
-#define row_min_tokens record[38]
-#define row_scale uintBitsToFloat(record[39])
-#define row_temperature uintBitsToFloat(record[40])
-#define row_dynatemp_low uintBitsToFloat(record[41])
-#define row_dynatemp_span uintBitsToFloat(record[42])
-#define row_dynatemp_exponent uintBitsToFloat(record[43])
-#define row_sigmas uintBitsToFloat(record[44])
-#define row_top_k record[45]
-#define row_top_p record[46]
-#define row_log_min_p uintBitsToFloat(record[47])
-#define row_typical_p record[48]
-#define row_epsilon uintBitsToFloat(record[49])
-#define row_eta uintBitsToFloat(record[50])
-#define row_sqrt_eta uintBitsToFloat(record[51])
-#define row_xtc_probability uintBitsToFloat(record[52])
-#define row_xtc_threshold uintBitsToFloat(record[53])
-#define row_min_keep record[54]
+#define row_prompt_length record[veil + 4u]
+#define row_capacity record[veil + 5u]
+#define row_seed_low record[veil + 6u]
+#define row_seed_high record[veil + 7u]
+#define row_flags record[veil + 8u]
+#define row_logprobs record[veil + 9u]
+#define row_first_count record[veil + 10u]
+#define row_usual_stages record[veil + 11u]
+#define row_stops_at record[veil + 12u]
+#define row_stop_count record[veil + 13u]
+#define row_breakers_at record[veil + 14u]
+#define row_breaker_count record[veil + 15u]
+#define row_words_at record[veil + 16u]
+#define row_word_count record[veil + 17u]
+#define row_allowed_at record[veil + 18u]
+#define row_touched_at record[veil + 19u]
+#define row_tally_at record[veil + 20u]
+#define row_tally_bits record[veil + 21u]
+#define row_fixed_entries record[veil + 22u]
+#define row_roster_at record[veil + 23u]
+#define row_roster_size record[veil + 24u]
+#define row_history_at record[veil + 25u]
+#define row_mass_scale uintBitsToFloat(record[veil + 26u])
+#define row_guidance uintBitsToFloat(record[veil + 27u])
+#define row_repetition uintBitsToFloat(record[veil + 28u])
+#define row_inverse_repetition uintBitsToFloat(record[veil + 29u])
+#define row_log2_repetition uintBitsToFloat(record[veil + 30u])
+#define row_frequency uintBitsToFloat(record[veil + 31u])
+#define row_presence uintBitsToFloat(record[veil + 32u])
+#define row_penalty_window record[veil + 33u]
+#define row_dry_multiplier uintBitsToFloat(record[veil + 34u])
+#define row_log2_dry_base uintBitsToFloat(record[veil + 35u])
+#define row_dry_allowed record[veil + 36u]
+#define row_dry_window record[veil + 37u]
+#define row_ngram record[veil + 38u]
+#define row_min_tokens record[veil + 39u]
+#define row_scale uintBitsToFloat(record[veil + 40u])
+#define row_temperature uintBitsToFloat(record[veil + 41u])
+#define row_dynatemp_low uintBitsToFloat(record[veil + 42u])
+#define row_dynatemp_span uintBitsToFloat(record[veil + 43u])
+#define row_dynatemp_exponent uintBitsToFloat(record[veil + 44u])
+#define row_sigmas uintBitsToFloat(record[veil + 45u])
+#define row_top_k record[veil + 46u]
+#define row_top_p record[veil + 47u]
+#define row_log_min_p uintBitsToFloat(record[veil + 48u])
+#define row_typical_p record[veil + 49u]
+#define row_epsilon uintBitsToFloat(record[veil + 50u])
+#define row_eta uintBitsToFloat(record[veil + 51u])
+#define row_sqrt_eta uintBitsToFloat(record[veil + 52u])
+#define row_xtc_probability uintBitsToFloat(record[veil + 53u])
+#define row_xtc_threshold uintBitsToFloat(record[veil + 54u])
+#define row_min_keep record[veil + 55u]
 #define NO_TOKEN ALL_BITS
 
 SHARED uint record[RECORD_WORDS];
 uint block;  // where the sequence begins in `state`
+// Always 0. A loop with many rare branches sets it from its own data, so that the compiler does not
+// compute every branch's operands ahead of the loop.
+uint veil;
 bool holding;  // min_tokens bans the stop tokens
 uvec4 progress;  // the fields that kernels change
 
@@ -562,10 +580,7 @@ DEVICE uint logit_row() { return group_y() * positions + group_z(); }
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
 // Sorted rows lie in scratch, two ranks to a quad.
-DEVICE uvec2 stored_rank(uint run_at, uint i) {
-    uint at = scratch_at() + run_at + 2u * i;
-    return uvec2(scratch[at], scratch[at + 1u]);
-}
+DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at() + run_at >> 1) + i); }
 
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
@@ -573,6 +588,7 @@ DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 // A collective, which must come before any use of the row_ fields. Only the host writes what it reads,
 // so it need not await the previous kernel.
 DEVICE void open_row() {
+    veil = 0u;
     block = blocks[blocks_at + group_y()];
     if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
     barrier();
@@ -647,8 +663,8 @@ DEVICE void keep_everything(uint best) {
 }
 
 DEVICE float z_of(uint key) {
-    if (best_key == INFINITE_KEY) return key == INFINITE_KEY ? 0.0f : -HUGE;
-    return saturate(mul(saturate(sub(score_of(key), score_of(best_key))), scale));
+    float z = saturate(mul(saturate(sub(score_of(key), score_of(best_key))), scale));
+    return either_float(best_key == INFINITE_KEY && key != INFINITE_KEY, -HUGE, z);
 }
 DEVICE uvec2 mass_of(uint key) { return to_fixed(exact_exp(z_of(key))); }
 DEVICE float probability_of(uint key, float inverse_total) { return saturate(mul(exact_exp(z_of(key)), inverse_total)); }
@@ -676,68 +692,137 @@ DEVICE void resume_survivors() {
     scale = uintBitsToFloat(summary(SUMMARY_SCALE));
     holding = summary(SUMMARY_HOLDING) != 0u;
 }
-// Up to CAPACITY ranks in shared memory, and a bitonic network that sorts them, first in rank first.
+// A tile of CAPACITY ranks in shared memory, eight to a thread, and a bitonic network that sorts it.
 
 SHARED uvec2 tile[CAPACITY];
 
-// Spreads the network's strides over the banks.
+// Spreads the network's strides over the banks. It distributes over ^.
 DEVICE uint tile_slot(uint i) { return i ^ (i >> 3 & 15u); }
 
-// A collective over the first `count` ranks, a power of two from 8 up. Needs a barrier before it.
-// A thread holds eight ranks, so it does three of the network's stages between barriers.
-DEVICE void sort_tile(uint count) {
-    [[dont_unroll]] for (uint run_bits = 1u; 1u << run_bits <= count; run_bits++) {
-        [[dont_unroll]] for (uint bits_left = run_bits; bits_left != 0u;) {
-            uint low = max(bits_left, 3u) - 3u;
-            [[dont_unroll]] for (uint worker = thread_id(); worker < count >> 3; worker += WORKGROUP_SIZE) {
-                uint first = (worker >> low << low + 3u) | (worker & ((1u << low) - 1u));
-                uvec2 ranks[8];
-                UNROLL for (uint i = 0u; i < 8u; i++) ranks[i] = tile[tile_slot(first | i << low)];
-                if (low + 2u < bits_left) {
-                    UNROLL for (uint i = 0u; i < 8u; i++) {
-                        if ((i & 4u) != 0u) continue;
-                        uvec2 a = ranks[i], b = ranks[i | 4u];
-                        bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
-                        ranks[i] = swapped ? b : a;
-                        ranks[i | 4u] = swapped ? a : b;
-                    }
-                }
-                if (low + 1u < bits_left) {
-                    UNROLL for (uint i = 0u; i < 8u; i++) {
-                        if ((i & 2u) != 0u) continue;
-                        uvec2 a = ranks[i], b = ranks[i | 2u];
-                        bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
-                        ranks[i] = swapped ? b : a;
-                        ranks[i | 2u] = swapped ? a : b;
-                    }
-                }
-                if (low + 0u < bits_left) {
-                    UNROLL for (uint i = 0u; i < 8u; i++) {
-                        if ((i & 1u) != 0u) continue;
-                        uvec2 a = ranks[i], b = ranks[i | 1u];
-                        bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
-                        ranks[i] = swapped ? b : a;
-                        ranks[i | 1u] = swapped ? a : b;
-                    }
-                }
-                UNROLL for (uint i = 0u; i < 8u; i++) tile[tile_slot(first | i << low)] = ranks[i];
-            }
-            barrier();
-            bits_left = low;
+// Three of the network's stages, or the `stages` lowest of them, on ranks that lie 1 << low apart.
+DEVICE void bitonic_round(uint run_bits, uint low, uint stages) {
+    uint first = (thread_id() >> low << low + 3u) | (thread_id() & ((1u << low) - 1u));
+    uvec2 ranks[8];
+    UNROLL for (uint i = 0u; i < 8u; i++) ranks[i] = tile[tile_slot(first) ^ tile_slot(i << low)];
+    if (2u < stages) {
+        UNROLL for (uint i = 0u; i < 8u; i++) {
+            if ((i & 4u) != 0u) continue;
+            uvec2 a = ranks[i], b = ranks[i | 4u];
+            bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
+            ranks[i] = swapped ? b : a;
+            ranks[i | 4u] = swapped ? a : b;
         }
+    }
+    if (1u < stages) {
+        UNROLL for (uint i = 0u; i < 8u; i++) {
+            if ((i & 2u) != 0u) continue;
+            uvec2 a = ranks[i], b = ranks[i | 2u];
+            bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
+            ranks[i] = swapped ? b : a;
+            ranks[i | 2u] = swapped ? a : b;
+        }
+    }
+    if (0u < stages) {
+        UNROLL for (uint i = 0u; i < 8u; i++) {
+            if ((i & 1u) != 0u) continue;
+            uvec2 a = ranks[i], b = ranks[i | 1u];
+            bool swapped = wide_less(a, b) == (((first | i << low) >> run_bits & 1u) == 0u);
+            ranks[i] = swapped ? b : a;
+            ranks[i | 1u] = swapped ? a : b;
+        }
+    }
+    UNROLL for (uint i = 0u; i < 8u; i++) tile[tile_slot(first) ^ tile_slot(i << low)] = ranks[i];
+}
+
+// A collective, which sorts first in rank first. Each thread has stored eight adjacent ranks, so runs up
+// to that long need no barrier. The network is spelled out, so that its strides are constants.
+DEVICE void sort_tile() {
+    if (CAPACITY >= 2u) {
+        bitonic_round(1u, 0u, 1u);
+    }
+    if (CAPACITY >= 4u) {
+        bitonic_round(2u, 0u, 2u);
+    }
+    if (CAPACITY >= 8u) {
+        bitonic_round(3u, 0u, 3u);
+        barrier();
+    }
+    if (CAPACITY >= 16u) {
+        bitonic_round(4u, 1u, 3u);
+        barrier();
+        bitonic_round(4u, 0u, 1u);
+        barrier();
+    }
+    if (CAPACITY >= 32u) {
+        bitonic_round(5u, 2u, 3u);
+        barrier();
+        bitonic_round(5u, 0u, 2u);
+        barrier();
+    }
+    if (CAPACITY >= 64u) {
+        bitonic_round(6u, 3u, 3u);
+        barrier();
+        bitonic_round(6u, 0u, 3u);
+        barrier();
+    }
+    if (CAPACITY >= 128u) {
+        bitonic_round(7u, 4u, 3u);
+        barrier();
+        bitonic_round(7u, 1u, 3u);
+        barrier();
+        bitonic_round(7u, 0u, 1u);
+        barrier();
+    }
+    if (CAPACITY >= 256u) {
+        bitonic_round(8u, 5u, 3u);
+        barrier();
+        bitonic_round(8u, 2u, 3u);
+        barrier();
+        bitonic_round(8u, 0u, 2u);
+        barrier();
+    }
+    if (CAPACITY >= 512u) {
+        bitonic_round(9u, 6u, 3u);
+        barrier();
+        bitonic_round(9u, 3u, 3u);
+        barrier();
+        bitonic_round(9u, 0u, 3u);
+        barrier();
+    }
+    if (CAPACITY >= 1024u) {
+        bitonic_round(10u, 7u, 3u);
+        barrier();
+        bitonic_round(10u, 4u, 3u);
+        barrier();
+        bitonic_round(10u, 1u, 3u);
+        barrier();
+        bitonic_round(10u, 0u, 1u);
+        barrier();
+    }
+    if (CAPACITY >= 2048u) {
+        bitonic_round(11u, 8u, 3u);
+        barrier();
+        bitonic_round(11u, 5u, 3u);
+        barrier();
+        bitonic_round(11u, 2u, 3u);
+        barrier();
+        bitonic_round(11u, 0u, 2u);
+        barrier();
     }
 }
 
 // Needs a barrier before it.
 DEVICE void store_tile(uint run_at) {
-    [[dont_unroll]] for (uint i = 2u * thread_id(); i < CAPACITY; i += 2u * WORKGROUP_SIZE) {
-        uvec2 a = tile[tile_slot(i)], b = tile[tile_slot(i + 1u)];
-        scratch_quads[(scratch_at() + run_at + 2u * (group_x() * CAPACITY + i)) >> 2] = uvec4(a.x, a.y, b.x, b.y);
+    uint quads = (scratch_at() + run_at >> 2) + group_x() * (CAPACITY / 2u) + thread_id();
+    UNROLL for (uint j = 0u; j < 4u; j++) {
+        uint slot = tile_slot(2u * thread_id()) ^ tile_slot(2u * j * WORKGROUP_SIZE);
+        uvec2 a = tile[slot], b = tile[slot ^ 1u];
+        scratch_quads[quads + j * WORKGROUP_SIZE] = uvec4(a.x, a.y, b.x, b.y);
     }
 }
 // Merges pairs of sorted runs by merge-path. A workgroup writes one tile, and a thread eight ranks of it.
 
-#define PROBES 16u
+SHARED uint splits[2];
 
 struct Runs { uint left; uint left_count; uint right_count; };  // the right run follows the left
 
@@ -747,28 +832,18 @@ DEVICE bool takes_left(Runs runs, uint taken, uint i) {
     return wide_less(right, stored_rank(sorted_at, runs.left + i));
 }
 
-// A collective: how many of the left run come before each end of the tile that begins at `taken`.
-DEVICE uvec2 split_runs(Runs runs, uint taken) {
-    uint low[2], high[2], stride[2];
-    UNROLL for (uint end = 0u; end < 2u; end++) {
-        low[end] = max(taken + end * CAPACITY, runs.right_count) - runs.right_count;
-        high[end] = min(taken + end * CAPACITY, runs.left_count);
+// By one subgroup, a half for each end of the tile that begins at `taken`: how many of the left run
+// come before that end.
+DEVICE void split_runs(Runs runs, uint taken) {
+    uint probes = subgroup_width() / 2u, end = lane_id() / probes, through = taken + end * CAPACITY;
+    uint low = max(through, runs.right_count) - runs.right_count, high = min(through, runs.left_count);
+    [[dont_unroll]] for (uint most = run_length; most != 0u; most /= probes) {
+        uint stride = (high - low) / probes + 1u, probe = low + (lane_id() % probes + 1u) * stride - 1u;
+        bool vote = probe < high && takes_left(runs, through, probe);
+        low += (subgroupAdd(uint(vote) << 16u * end) >> 16u * end & 0xffffu) * stride;
+        high = min(high, low + stride - 1u);
     }
-    while (low[0] < high[0] || low[1] < high[1]) {
-        uint votes = 0u;
-        UNROLL for (uint end = 0u; end < 2u; end++) {
-            stride[end] = (high[end] - low[end]) / PROBES + 1u;
-            uint probe = low[end] + (thread_id() % PROBES + 1u) * stride[end] - 1u;
-            if (thread_id() / PROBES == end && probe < high[end] && takes_left(runs, taken + end * CAPACITY, probe))
-                votes = 1u << 16u * end;
-        }
-        votes = workgroup_sum(uvec2(votes, 0u)).x;
-        UNROLL for (uint end = 0u; end < 2u; end++) {
-            low[end] += (votes >> 16u * end & 0xffffu) * stride[end];
-            high[end] = min(high[end], low[end] + stride[end] - 1u);
-        }
-    }
-    return uvec2(low[0], low[1]);
+    if (lane_id() % probes == 0u) splits[end] = low;
 }
 
 DEVICE uvec2 tile_rank(uint i, uint end) { return i < end ? tile[tile_slot(i)] : WIDE_ZERO; }
@@ -785,7 +860,9 @@ DEVICE void run() {
     runs.left_count = min(run_length, row_end - runs.left);
     runs.right_count = min(run_length, row_end - runs.left - runs.left_count);
     uint taken = first - runs.left;
-    uvec2 lefts = split_runs(runs, taken);
+    if (in_first_subgroup()) split_runs(runs, taken);
+    barrier();
+    uvec2 lefts = uvec2(splits[0], splits[1]);
 
     uint middle = lefts.y - lefts.x, right_at = runs.left_count + taken - lefts.x - middle;
     uvec2 ranks[8];
@@ -793,7 +870,7 @@ DEVICE void run() {
         uint i = thread_id() + j * WORKGROUP_SIZE;
         ranks[j] = stored_rank(sorted_at, runs.left + i + (i < middle ? lefts.x : right_at));
     }
-    UNROLL for (uint j = 0u; j < 8u; j++) tile[tile_slot(thread_id() + j * WORKGROUP_SIZE)] = ranks[j];
+    UNROLL for (uint j = 0u; j < 8u; j++) tile[tile_slot(thread_id()) ^ tile_slot(j * WORKGROUP_SIZE)] = ranks[j];
     barrier();
 
     uint mine = 8u * thread_id(), left = max(mine + middle, CAPACITY) - CAPACITY;
@@ -811,7 +888,7 @@ DEVICE void run() {
         if (from_left) a = next; else b = next;
     }
     barrier();
-    UNROLL for (uint j = 0u; j < 8u; j++) tile[tile_slot(mine + j)] = ranks[j];
+    UNROLL for (uint j = 0u; j < 8u; j++) tile[tile_slot(mine) ^ j] = ranks[j];
     barrier();
     store_tile(merged_at);
 
@@ -822,7 +899,8 @@ DEVICE void run() {
         uvec2 mass = WIDE_ZERO;
         UNROLL for (uint j = 0u; j < 8u; j++) if (ranks[j].y != 0u) mass = wide_add(mass, mass_of(ranks[j].y));
         mass = workgroup_sum(mass);
-        if (thread_id() < 2u) scratch[scratch_at() + tile_masses_at() + 2u * group_x() + thread_id()] = thread_id() == 0u ? mass.x : mass.y;
+        uint at = scratch_at() + tile_masses_at() + 2u * group_x();
+        if (thread_id() < 2u) scratch[at + thread_id()] = thread_id() == 0u ? mass.x : mass.y;
     }
 }
 

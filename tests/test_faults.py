@@ -205,10 +205,9 @@ def use_after_fork(backend):
     twins.sequences[0].close()
     twins.sampler.close()
     assert gs.sample(ROWS, CHAT, **CPU).tolist() == expected
-    try:
-        assert gs.sample(ROWS, CHAT, backend=backend).tolist() == expected
-    except (gs.BackendUnavailableError, gs.DeviceError) as error:
-        print(error)  # a driver need not work in a forked child
+    if backend != "cpu":
+        with pytest.raises(gs.BackendUnavailableError, match="spawn"):
+            gs.sample(ROWS, CHAT, backend=backend)
 
 
 @posix_only

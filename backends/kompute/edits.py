@@ -154,7 +154,7 @@ _CACHED_HOST_MEMORY = (
         _TENSOR,
         "uint32_t memoryTypeIndex = -1;",
         """if (mTensorType == TensorTypes::eHost)
-            memoryPropertyFlags = gpusample::preferCached(
+            memoryPropertyFlags = gpusample::hostTensorMemory(
                 memoryProperties, memoryRequirements.memoryTypeBits, memoryPropertyFlags);""",
     ),
 )

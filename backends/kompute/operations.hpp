@@ -111,8 +111,20 @@ class GlobalBarrier : public kp::OpBase {
     bool toHost_;
 };
 
+// A host tensor in the device's own memory, which the host writes across the bus. Throws if there is none.
+inline std::shared_ptr<kp::Tensor> mappedDeviceTensor(kp::Manager& manager, uint32_t words) {
+    std::vector<uint32_t> zeros(words);
+    mappingDeviceMemory = true;
+    OnFailure undo([] { mappingDeviceMemory = false; });
+    auto tensor = manager.tensor(zeros.data(), words, sizeof(uint32_t), kp::Tensor::TensorDataTypes::eUnsignedInt,
+                                 kp::Tensor::TensorTypes::eHost);
+    mappingDeviceMemory = false;
+    return tensor;
+}
+
 inline void bindOperations(pybind11::module_& module) {
     using pybind11::arg;
+    module.def("mapped_device_tensor", &mappedDeviceTensor, arg("manager"), arg("words"));
     pybind11::class_<DispatchOn, kp::OpBase, std::shared_ptr<DispatchOn>>(module, "OpDispatchOn")
         .def(pybind11::init<std::shared_ptr<kp::Algorithm>, DispatchOn::Tensors, kp::Workgroup,
                             std::vector<uint32_t>>(),

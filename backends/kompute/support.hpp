@@ -61,9 +61,13 @@ inline vk::Result waitForFence(vk::Device device, vk::Fence fence, uint64_t time
     return vk::Result(result);
 }
 
-// The host reads results from host tensors, and uncached reads are many times slower.
-inline vk::MemoryPropertyFlags preferCached(const vk::PhysicalDeviceMemoryProperties& memory,
-                                            uint32_t allowedTypes, vk::MemoryPropertyFlags needed) {
+// Set while `mapped_device_tensor` makes its tensor.
+inline thread_local bool mappingDeviceMemory = false;
+
+// The memory of a host tensor. The host reads results from these, and uncached reads are many times slower.
+inline vk::MemoryPropertyFlags hostTensorMemory(const vk::PhysicalDeviceMemoryProperties& memory,
+                                                uint32_t allowedTypes, vk::MemoryPropertyFlags needed) {
+    if (mappingDeviceMemory) return needed | vk::MemoryPropertyFlagBits::eDeviceLocal;
     const vk::MemoryPropertyFlags cached = needed | vk::MemoryPropertyFlagBits::eHostCached;
     for (uint32_t type = 0; type < memory.memoryTypeCount; type++)
         if ((allowedTypes >> type & 1) && (memory.memoryTypes[type].propertyFlags & cached) == cached)

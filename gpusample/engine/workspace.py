@@ -203,6 +203,7 @@ class Workspace:
                     words = max(words, min(old.words * 5 // 4, _USUAL_WORDS, self._largest))
                 self._retired += [old] if self.captured else []
                 del self._buffers[name], old
+                self._pieces.clear()  # they would lack the buffer, should the allocation fail
                 self._queue.forget()
             self._buffers[name] = (self._queue.allocate_stage if name in _SLOT else self._queue.allocate)(
                 words
