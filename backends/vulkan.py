@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import math
+import os
 import threading
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from .vulkan_probe import PhysicalDevice, probe
 from .vulkan_queue import VulkanQueue
 
 _BINDINGS = sum(not buffer.optional for buffer in BUFFERS) + 1  # and the report of cut loops
+_MOST_COMPILERS = 8
 _LARGEST_TENSOR = 1 << 31  # Kompute counts bytes in 32 bits
 
 
@@ -56,7 +59,7 @@ def _limits(physical: PhysicalDevice) -> Limits:
 def _lack(physical: PhysicalDevice) -> str | None:
     needs = {
         "Vulkan 1.1": physical.api_version >= (1, 1),
-        "subgroup arithmetic": physical.subgroup_arithmetic,
+        "subgroup shuffles": physical.subgroup_shuffles,
         "subgroups of 4 to 128 invocations": 4 <= physical.subgroup_size <= 128,
         f"{_BINDINGS} storage buffers in a shader": physical.max_storage_buffers >= _BINDINGS,
     }
@@ -144,8 +147,10 @@ class VulkanDevice(Gpu):
     def compile(self, kernels: list[Kernel]) -> None:
         try:
             with self.lock:
-                for kernel in kernels:
-                    self._shared_algorithm(kernel)
+                missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._algorithms]
+                # Our build lets other threads run while the driver compiles.
+                with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as pool:
+                    list(pool.map(self._add_algorithm, missing))
         except RuntimeError as error:
             raise self.failure(error) from error
 
@@ -218,12 +223,13 @@ class VulkanDevice(Gpu):
             if read_back:
                 sequences[-1].record(kp.OpTensorSyncLocal(read_back))
             return sequences
+        self.compile([dispatch.launch.kernel for dispatch in dispatches])
         self.manager.clear()
         sequence = self.manager.sequence()
         for (kernel, grid, scalars), tensors in dispatches:
             sequence.record(kp.OpMemoryBarrier(False))
             sequence.record(
-                kp.OpDispatchOn(self._shared_algorithm(kernel), self._bindings(tensors), grid, scalars)
+                kp.OpDispatchOn(self._algorithms[kernel], self._bindings(tensors), grid, scalars)
             )
         return [sequence.record(kp.OpMemoryBarrier(True))]
 
@@ -238,9 +244,5 @@ class VulkanDevice(Gpu):
         module = with_float_controls(module) if self._float_controls else module
         return self.manager.algorithm(tensors, module, grid, constants, np.array(scalars, np.uint32))
 
-    def _shared_algorithm(self, kernel: Kernel) -> Any:
-        if kernel not in self._algorithms:
-            self._algorithms[kernel] = self._algorithm(
-                kernel, [self.placeholder] * _BINDINGS, (1, 1, 1), Scalars()
-            )
-        return self._algorithms[kernel]
+    def _add_algorithm(self, kernel: Kernel) -> None:
+        self._algorithms[kernel] = self._algorithm(kernel, [self.placeholder] * _BINDINGS, (1, 1, 1), Scalars())

@@ -43,7 +43,7 @@ class Planner:
         if device.info.kind == "software" and vocab_size > _LOOP_BOUND_VOCABULARY and roomy:
             self._row = self._widest, 1024
         self.mark = Kernel("mark", self._row[0])
-        self.merge = Kernel("merge", self.capacity // PACK, self.capacity)
+        self.merge = Kernel("merge", self.capacity // PACK, self.capacity, resident_groups=8)
         self.expand = Kernel("expand", 128, full=1)
         self.commit = Kernel("push", 128)
         self.edit = Kernel("push", self._widest)

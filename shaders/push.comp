@@ -1,6 +1,6 @@
 #version 450
 // Generated from templates/kernels/push.jinja by `python -m gpusample.codegen`. Do not edit.
-#extension GL_KHR_shader_subgroup_arithmetic : require
+#extension GL_KHR_shader_subgroup_shuffle : require
 #extension GL_EXT_control_flow_attributes : require
 
 layout(constant_id = 0) const uint WORKGROUP_SIZE = 256u;
@@ -57,6 +57,11 @@ uint group_y() { return gl_WorkGroupID.y; }
 uint group_z() { return gl_WorkGroupID.z; }
 uint groups_x() { return gl_NumWorkGroups.x; }
 
+// Shuffles only: NVIDIA's driver 580 miscompiles shaders with many subgroupAdd calls.
+uint from_lane(uint value, uint lane) { return subgroupShuffle(value, lane); }
+uint from_lane_xor(uint value, uint mask) { return subgroupShuffleXor(value, mask); }
+uint from_lane_below(uint value, uint back) { return subgroupShuffle(value, (lane_id() - back) & (subgroup_width() - 1u)); }
+
 void buffer_barrier() {
     memoryBarrierBuffer();
     barrier();
@@ -66,12 +71,13 @@ void buffer_barrier() {
 void refresh_cache() {}
 void await_previous() {}
 void release_next() {}
+void prefetch_state(uint at) {}
 void mirror_word(uint at, uint value) {}
 
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
-uint scratch_ahead(uint at, uint offset) { return scratch[at + offset]; }
+uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[either(wanted, at + offset, at)], 0u); }
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
 uint bit_count(uint value) { return uint(bitCount(value)); }
@@ -106,7 +112,10 @@ uvec2 wide_product(uint a, uint b) {
     umulExtended(a, b, product.y, product.x);
     return product;
 }
-bool wide_less(uvec2 a, uvec2 b) { return a.y < b.y || (a.y == b.y && a.x < b.x); }
+bool wide_less(uvec2 a, uvec2 b) {
+    bool high = a.y < b.y, tied = a.y == b.y, low = a.x < b.x;  // on plain variables, || and && make no branches
+    return high || (tied && low);
+}
 
 #define PACK 8u
 // Arithmetic that gives the same bits everywhere. It mirrors gpusample/reference/exact.py.
@@ -124,6 +133,7 @@ bool wide_less(uvec2 a, uvec2 b) { return a.y < b.y || (a.y == b.y && a.x < b.x)
 #define WIDE_ZERO uvec2(0u, 0u)
 #define WIDE_MOST uvec2(ALL_BITS, ALL_BITS)
 
+DEVICE uvec2 either_wide(bool first, uvec2 a, uvec2 b) { return uvec2(either(first, a.x, b.x), either(first, a.y, b.y)); }
 DEVICE uvec2 wide_max(uvec2 a, uvec2 b) { return wide_less(a, b) ? b : a; }
 DEVICE uvec2 wide_min(uvec2 a, uvec2 b) { return wide_less(a, b) ? a : b; }
 DEVICE uvec2 wide_not(uvec2 a) { return uvec2(~a.x, ~a.y); }
@@ -324,35 +334,89 @@ DEVICE HighWords high_words(Dice dice, uint first_token) {
     }
     return high;
 }
-// Collectives. Every thread of a team, the workgroup or one subgroup, calls one and gets its result. A
-// workgroup's holds one barrier: calls alternate between two halves of `partials`, so none needs a second.
+// Collectives of one subgroup. Every lane calls one, and gets its result.
+
+DEVICE uvec2 pair_from_lane_xor(uvec2 pair, uint mask) { return uvec2(from_lane_xor(pair.x, mask), from_lane_xor(pair.y, mask)); }
+DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b.y)); }
+
+// Pairs of floats travel as their bits. Their sums depend on the order, so they serve for bounds only.
+DEVICE uvec2 floats(float a, float b) { return uvec2(floatBitsToUint(a), floatBitsToUint(b)); }
+DEVICE uvec2 add_floats(uvec2 a, uvec2 b) {
+    return floats(add(uintBitsToFloat(a.x), uintBitsToFloat(b.x)), add(uintBitsToFloat(a.y), uintBitsToFloat(b.y)));
+}
+
+DEVICE uvec2 subgroup_sum_floats(uvec2 value) {
+    UNROLL for (uint mask = 1u; mask < 128u; mask <<= 1) if (mask < subgroup_width())
+        value = add_floats(value, pair_from_lane_xor(value, mask));
+    return value;
+}
+
+#ifdef REDUCES_AT_ONCE
+DEVICE uvec2 subgroup_sum(uvec2 wide) {
+    uint low = subgroup_word_sum(wide.x & 0xffffu), middle = subgroup_word_sum(wide.x >> 16);
+    return wide_add(uvec2(low, subgroup_word_sum(wide.y)), uvec2(middle << 16, middle >> 16));
+}
+DEVICE uvec2 subgroup_max(uvec2 wide) {
+    uint high = subgroup_word_max(wide.y);
+    return uvec2(subgroup_word_max(wide.y == high ? wide.x : 0u), high);
+}
+DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(subgroup_word_max(pair.x), subgroup_word_max(pair.y)); }
+#else
+DEVICE uvec2 subgroup_sum(uvec2 value) {
+    UNROLL for (uint mask = 1u; mask < 128u; mask <<= 1) if (mask < subgroup_width())
+        value = wide_add(value, pair_from_lane_xor(value, mask));
+    return value;
+}
+
+DEVICE uvec2 subgroup_max(uvec2 value) {
+    UNROLL for (uint mask = 1u; mask < 128u; mask <<= 1) if (mask < subgroup_width())
+        value = wide_max(value, pair_from_lane_xor(value, mask));
+    return value;
+}
+
+DEVICE uvec2 subgroup_max_each(uvec2 value) {
+    UNROLL for (uint mask = 1u; mask < 128u; mask <<= 1) if (mask < subgroup_width())
+        value = max_each(value, pair_from_lane_xor(value, mask));
+    return value;
+}
+
+DEVICE uint subgroup_word_max(uint value) {
+    UNROLL for (uint mask = 1u; mask < 128u; mask <<= 1) if (mask < subgroup_width()) value = max(value, from_lane_xor(value, mask));
+    return value;
+}
+DEVICE uint subgroup_word_sum(uint value) {
+    UNROLL for (uint mask = 1u; mask < 128u; mask <<= 1) if (mask < subgroup_width()) value += from_lane_xor(value, mask);
+    return value;
+}
+#endif
+
+// The sum over this lane and those below it.
+DEVICE uint subgroup_count_through(uint count) {
+    UNROLL for (uint back = 1u; back < 128u; back <<= 1) if (back < subgroup_width()) count += either(lane_id() >= back, from_lane_below(count, back), 0u);
+    return count;
+}
+
+// The sum of the values of lower threads, and of all.
+struct Scan { uvec2 ahead; uvec2 total; };
+
+DEVICE Scan subgroup_scan(uvec2 value) {
+    uvec2 through = value;
+    UNROLL for (uint back = 1u; back < 128u; back <<= 1) if (back < subgroup_width()) {
+        uint low = from_lane_below(through.x, back), high = from_lane_below(through.y, back);
+        through = wide_add(through, uvec2(either(lane_id() >= back, low, 0u), either(lane_id() >= back, high, 0u)));
+    }
+    Scan scan;
+    scan.ahead = wide_sub(through, value);
+    scan.total = uvec2(from_lane(through.x, subgroup_width() - 1u), from_lane(through.y, subgroup_width() - 1u));
+    return scan;
+}
+// Collectives of the workgroup. Every thread calls one, and gets its result. Each holds one barrier: calls
+// alternate between two halves of `partials`, so none needs a second.
 
 SHARED uvec2 partials[2u * MOST_SUBGROUPS];
 uint partials_at;
 
 DEVICE void open_workgroup() { partials_at = 0u; }
-
-DEVICE uvec2 from_limbs(uint low, uint middle, uint high) {
-    return wide_add(uvec2(low, high), uvec2(middle << 16, middle >> 16));
-}
-DEVICE uvec2 subgroup_sum(uvec2 wide) {
-    return from_limbs(subgroupAdd(wide.x & 0xffffu), subgroupAdd(wide.x >> 16), subgroupAdd(wide.y));
-}
-DEVICE uvec2 subgroup_max(uvec2 wide) {
-    uint high = subgroupMax(wide.y);
-    return uvec2(subgroupMax(wide.y == high ? wide.x : 0u), high);
-}
-DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b.y)); }
-DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(subgroupMax(pair.x), subgroupMax(pair.y)); }
-
-// Pairs of floats travel as their bits. Their sums depend on the order, so they serve for bounds only.
-DEVICE uvec2 floats(float a, float b) { return uvec2(floatBitsToUint(a), floatBitsToUint(b)); }
-DEVICE uvec2 add_floats(uvec2 a, uvec2 b) {
-    return floats(uintBitsToFloat(a.x) + uintBitsToFloat(b.x), uintBitsToFloat(a.y) + uintBitsToFloat(b.y));
-}
-DEVICE uvec2 subgroup_sum_floats(uvec2 pair) {
-    return floats(subgroupAdd(uintBitsToFloat(pair.x)), subgroupAdd(uintBitsToFloat(pair.y)));
-}
 
 DEVICE uvec2 workgroup_sum(uvec2 value) {
     partials_at ^= MOST_SUBGROUPS;
@@ -406,28 +470,18 @@ DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
     return subgroup_sum_floats(value);
 }
 
-struct Scan { uvec2 ahead; uvec2 total; };
-
-// The sum of the values of lower threads, and of all.
-DEVICE Scan subgroup_scan(uvec2 value) {
-    uvec2 through = from_limbs(
-        subgroupInclusiveAdd(value.x & 0xffffu), subgroupInclusiveAdd(value.x >> 16), subgroupInclusiveAdd(value.y));
-    Scan scan;
-    scan.ahead = wide_sub(through, value);
-    scan.total = subgroup_sum(value);
-    return scan;
-}
-
 DEVICE Scan workgroup_scan(uvec2 value) {
     partials_at ^= MOST_SUBGROUPS;
     Scan scan = subgroup_scan(value);
-    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = wide_add(scan.ahead, value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = scan.total;
     barrier();
-    uvec2 earlier = WIDE_ZERO, total = WIDE_ZERO;
-    [[dont_unroll]] for (uint i = lane_id(); i < subgroup_count(); i += subgroup_width()) {
-        uvec2 partial = partials[partials_at + i];
-        total = wide_add(total, partial);
-        if (i < subgroup_id()) earlier = wide_add(earlier, partial);
+    uvec2 total = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    uvec2 earlier = lane_id() < subgroup_id() ? total : WIDE_ZERO;
+    if (subgroup_count() > subgroup_width()) {
+        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width()) {
+            total = wide_add(total, partials[partials_at + i]);
+            if (i < subgroup_id()) earlier = wide_add(earlier, partials[partials_at + i]);
+        }
     }
     scan.ahead = wide_add(subgroup_sum(earlier), scan.ahead);
     scan.total = subgroup_sum(total);
@@ -437,7 +491,7 @@ DEVICE Scan workgroup_scan(uvec2 value) {
 // A scan's `ahead`, at a third of the work where one word holds the sum.
 DEVICE uint workgroup_count_ahead(uint count) {
     partials_at ^= MOST_SUBGROUPS;
-    uint through = subgroupInclusiveAdd(count);
+    uint through = subgroup_count_through(count);
     if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()].x = through;
     barrier();
     uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
@@ -445,7 +499,7 @@ DEVICE uint workgroup_count_ahead(uint count) {
         [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
             earlier += partials[partials_at + i].x;
     }
-    return subgroupAdd(earlier) + through - count;
+    return subgroup_word_sum(earlier) + through - count;
 }
 // The row that a workgroup serves: grid y is the sequence, and z the position among its drafts.
 
@@ -667,7 +721,7 @@ DEVICE void tally(uint token, uint place, uint change, bool alone) {
     if (column >= vocab) return;
     uint slot = home_slot(column, row_tally_bits), owner;
     while (true) {
-        owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
+        if (alone) owner = state[tally_word(slot)]; else owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
         if (owner == 0u || owner == column + 1u) break;
         slot = next_slot(slot, row_tally_bits);
     }
@@ -675,7 +729,12 @@ DEVICE void tally(uint token, uint place, uint change, bool alone) {
     if (place >= row_prompt_length) atomicAdd(state[tally_word(slot) + 2u], change);
     if (owner != 0u) return;
     uint listed = row_tallied;
-    if (alone) state[block + FIELD_TALLIED] = listed + 1u; else listed = atomicAdd(state[block + FIELD_TALLIED], 1u);
+    if (alone) {
+        state[tally_word(slot)] = column + 1u;
+        state[block + FIELD_TALLIED] = listed + 1u;
+    } else {
+        listed = atomicAdd(state[block + FIELD_TALLIED], 1u);
+    }
     state[roster_word(listed)] = column;
     state[roster_word(listed) + 1u] = slot;
     atomicOr(state[block + row_touched_at + (column >> 5)], 1u << (column & 31u));

@@ -149,13 +149,22 @@ _PORTABILITY = (
     ),
 )
 
-_CACHED_HOST_MEMORY = (
+_HOST_MEMORY = (
     _before(
         _TENSOR,
         "uint32_t memoryTypeIndex = -1;",
         """if (mTensorType == TensorTypes::eHost)
             memoryPropertyFlags = gpusample::hostTensorMemory(
                 memoryProperties, memoryRequirements.memoryTypeBits, memoryPropertyFlags);""",
+    ),
+)
+
+_PARALLEL_COMPILES = (
+    _replace(
+        _ALGORITHM,
+        "#ifdef KOMPUTE_CREATE_PIPELINE_RESULT_VALUE...#endif",
+        """mPipeline = std::make_shared<vk::Pipeline>(gpusample::compile(*mDevice, *mPipelineCache, pipelineInfo));
+        mFreePipeline = true;""",
     ),
 )
 
@@ -193,7 +202,8 @@ _EDITS = (
     *_RAISE_ON_FAILURE,
     *_CLEAN_UP_AFTER_FAILURE,
     *_PORTABILITY,
-    *_CACHED_HOST_MEMORY,
+    *_HOST_MEMORY,
+    *_PARALLEL_COMPILES,
     *_NEW_BINDINGS,
     *_NO_SIDE_EFFECTS,
 )

@@ -61,6 +61,16 @@ inline vk::Result waitForFence(vk::Device device, vk::Fence fence, uint64_t time
     return vk::Result(result);
 }
 
+// A driver takes seconds over a large kernel, so other threads run meanwhile.
+inline vk::Pipeline compile(vk::Device device, vk::PipelineCache cache, const vk::ComputePipelineCreateInfo& info) {
+    vk::Pipeline pipeline;
+    PyThreadState* thread = PyEval_SaveThread();
+    const vk::Result result = device.createComputePipelines(cache, 1, &info, nullptr, &pipeline);
+    PyEval_RestoreThread(thread);
+    check(result, "createComputePipelines");
+    return pipeline;
+}
+
 // Set while `mapped_device_tensor` makes its tensor.
 inline thread_local bool mappingDeviceMemory = false;
 
