@@ -178,6 +178,7 @@ class Queue(ABC):
 
 class Gpu(Device, ABC):
     limits: Limits
+    multiprocessors = 0  # unknown
 
     @abstractmethod
     def queue(self) -> Queue: ...

@@ -70,7 +70,9 @@ class CudaDevice(Gpu):
         self.check(self.library.cuDeviceGet(ctypes.byref(handle), info.index))
         self.check(self.library.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle))
         self.context = context.value
-        self.overlaps_launches = self.runtime.getDeviceProperties(info.index)["major"] >= 9
+        properties = self.runtime.getDeviceProperties(info.index)
+        self.overlaps_launches = properties["major"] >= 9
+        self.multiprocessors = properties["multiProcessorCount"]
         self.mirrors = MirrorPool(self)
         self._functions: dict[Kernel, tuple[Any, int]] = {}
 

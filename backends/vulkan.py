@@ -59,7 +59,7 @@ def _limits(physical: PhysicalDevice) -> Limits:
 def _lack(physical: PhysicalDevice) -> str | None:
     needs = {
         "Vulkan 1.1": physical.api_version >= (1, 1),
-        "subgroup shuffles": physical.subgroup_shuffles,
+        "subgroup arithmetic": physical.subgroup_arithmetic,
         "subgroups of 4 to 128 invocations": 4 <= physical.subgroup_size <= 128,
         f"{_BINDINGS} storage buffers in a shader": physical.max_storage_buffers >= _BINDINGS,
     }
@@ -228,9 +228,7 @@ class VulkanDevice(Gpu):
         sequence = self.manager.sequence()
         for (kernel, grid, scalars), tensors in dispatches:
             sequence.record(kp.OpMemoryBarrier(False))
-            sequence.record(
-                kp.OpDispatchOn(self._algorithms[kernel], self._bindings(tensors), grid, scalars)
-            )
+            sequence.record(kp.OpDispatchOn(self._algorithms[kernel], self._bindings(tensors), grid, scalars))
         return [sequence.record(kp.OpMemoryBarrier(True))]
 
     def _bindings(self, tensors: list[Any]) -> list[Any]:
@@ -245,4 +243,6 @@ class VulkanDevice(Gpu):
         return self.manager.algorithm(tensors, module, grid, constants, np.array(scalars, np.uint32))
 
     def _add_algorithm(self, kernel: Kernel) -> None:
-        self._algorithms[kernel] = self._algorithm(kernel, [self.placeholder] * _BINDINGS, (1, 1, 1), Scalars())
+        self._algorithms[kernel] = self._algorithm(
+            kernel, [self.placeholder] * _BINDINGS, (1, 1, 1), Scalars()
+        )

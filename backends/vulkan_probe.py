@@ -41,7 +41,7 @@ class PhysicalDevice:
     max_buffer_bytes: int
     max_storage_buffers: int
     subgroup_size: int
-    subgroup_shuffles: bool
+    subgroup_arithmetic: bool
     float_controls: bool
     extensions: frozenset[str]
 
@@ -65,7 +65,7 @@ _API_1_1 = 1 << 22 | 1 << 12  # What Kompute asks for.
 _PORTABILITY = "VK_KHR_portability_enumeration"
 _ENUMERATE_PORTABILITY = 0x1
 _COMPUTE_STAGE = 0x20
-_BASIC_AND_SHUFFLE = 0x1 | 0x10
+_BASIC_AND_ARITHMETIC = 0x1 | 0x4
 
 
 class _Chained(Structure):
@@ -259,8 +259,8 @@ def _describe(loader: ctypes.CDLL, index: int, handle: c_void_p) -> PhysicalDevi
         max_buffer_bytes=limits.maxStorageBufferRange,
         max_storage_buffers=limits.maxPerStageDescriptorStorageBuffers,
         subgroup_size=subgroup.subgroupSize,
-        subgroup_shuffles=bool(subgroup.supportedStages & _COMPUTE_STAGE)
-        and subgroup.supportedOperations & _BASIC_AND_SHUFFLE == _BASIC_AND_SHUFFLE,
+        subgroup_arithmetic=bool(subgroup.supportedStages & _COMPUTE_STAGE)
+        and subgroup.supportedOperations & _BASIC_AND_ARITHMETIC == _BASIC_AND_ARITHMETIC,
         float_controls=bool(floats.roundingModeRTE[1] and floats.signedZeroInfNanPreserve[1]),
         extensions=extensions,
     )

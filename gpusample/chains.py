@@ -78,7 +78,10 @@ def steps_of(stage: str, min_keep: int = 1) -> list[int]:
 
 
 def chain_of(params: SamplingParams) -> list[int]:
-    return [*(step for stage in active_stages(params) for step in steps_of(stage, params.min_keep)), LAST_STEP]
+    return [
+        *(step for stage in active_stages(params) for step in steps_of(stage, params.min_keep)),
+        LAST_STEP,
+    ]
 
 
 def usual_stages(params: SamplingParams) -> int:

@@ -15,6 +15,7 @@ from .result import Fields
 
 _BUSY_THREADS = 1 << 16  # enough of prepare's threads to fill a large GPU
 _MOST_CHUNKS = 8192  # more would slow finish down
+_WIDE_ROW, _NARROW_ROW = (512, 2048), (256, 1024)  # a workgroup that finishes a row, and its candidates
 _MOST_LOOSE = 1 << 14
 _SPARE_LOOSE = 512  # for biases and stop tokens
 _LOOP_BOUND_VOCABULARY = 1 << 18  # above it, lavapipe's loop limit calls for the widest workgroup
@@ -36,10 +37,11 @@ class Planner:
     def __init__(self, device: Gpu, vocabulary: Vocabulary, plan: str) -> None:
         limits, vocab_size = device.limits, vocabulary.size
         self.limits, self.vocabulary, self.sorts = limits, vocabulary, plan == "sort"
+        self.crowd = device.multiprocessors  # more rows than this cannot all finish at once
         roomy = limits.shared_bytes >= 32 << 10
         self.capacity = 2048 if roomy else 1024
         self._widest = min(limits.workgroup, 1024)
-        self._row = (512, 2048) if roomy and limits.workgroup >= 512 else (256, 1024)
+        self._row = _WIDE_ROW if roomy and limits.workgroup >= _WIDE_ROW[0] else _NARROW_ROW
         if device.info.kind == "software" and vocab_size > _LOOP_BOUND_VOCABULARY and roomy:
             self._row = self._widest, 1024
         self.mark = Kernel("mark", self._row[0])
@@ -49,13 +51,23 @@ class Planner:
         self.edit = Kernel("push", self._widest)
 
     def prepare(self, dtype: int, full: bool, race: bool) -> Kernel:
-        return Kernel("prepare", PREPARE_WORKGROUP, dtype=dtype, full=int(full), race=int(race), resident_groups=5 if full else 6)
+        return Kernel(
+            "prepare",
+            PREPARE_WORKGROUP,
+            dtype=dtype,
+            full=int(full),
+            race=int(race),
+            resident_groups=5 if full else 6,
+        )
 
     def sort_tiles(self, full: bool) -> Kernel:
         return Kernel("sort_tiles", self.capacity // PACK, self.capacity, full=int(full), resident_groups=4)
 
-    def per_row(self, name: str, full: bool) -> Kernel:
-        return Kernel(name, *self._row, full=int(full), resident_groups=1)
+    def per_row(self, name: str, full: bool, crowded: bool) -> Kernel:
+        """A smaller workgroup is slower by itself, but two share a multiprocessor."""
+        if crowded and self._row == _WIDE_ROW:
+            return Kernel(name, *_NARROW_ROW, full=int(full), resident_groups=2)
+        return Kernel(name, *self._row, full=int(full))
 
     def plan(self, call: Call, rows: Rows) -> Plan:
         return Plan(self, call, rows)
@@ -64,11 +76,11 @@ class Planner:
         sort = self.sorts
         kernels = [self.mark, self.expand, self.commit, self.edit, *[self.merge] * sort]
         for full in (False, True):
+            crowds = (False, True) if self.crowd else (False,)
             kernels += [
-                self.per_row("finish", full),
-                self.per_row("logprobs", full),
-                *[self.sort_tiles(full)] * sort,
+                self.per_row(name, full, crowded) for name in ("finish", "logprobs") for crowded in crowds
             ]
+            kernels += [self.sort_tiles(full)] * sort
             kernels += [self.prepare(dtype, full, race) for dtype in range(3) for race in {False, not sort}]
         return kernels
 
@@ -208,9 +220,12 @@ class Plan:
                 launch(kernels.merge, tiles, run_length=run_length)
                 scalars = scalars._replace(sorted_at=scalars.merged_at, merged_at=scalars.sorted_at)
                 run_length *= 2
-        launch(kernels.per_row("finish", full or "draft_probs" in call.inputs), 1, run_length=kernels.capacity)
+        few_candidates = features.candidates <= _NARROW_ROW[1] // 4 and not self._race
+        crowded = few_candidates and 0 < kernels.crowd < rows * call.positions
+        finish = kernels.per_row("finish", full or "draft_probs" in call.inputs, crowded)
+        launch(finish, 1, run_length=kernels.capacity)
         if features.logprob_modes:
-            launch(kernels.per_row("logprobs", full and processed), 1)
+            launch(kernels.per_row("logprobs", full and processed, crowded), 1)
         if call.expansion:
             launch(kernels.expand, -(-scalars.vocab // (PACK * kernels.expand.workgroup_size)))
         if not fused:

@@ -1,6 +1,6 @@
 #version 450
 // Generated from templates/kernels/copy.jinja by `python -m gpusample.codegen`. Do not edit.
-#extension GL_KHR_shader_subgroup_shuffle : require
+#extension GL_KHR_shader_subgroup_arithmetic : require
 #extension GL_EXT_control_flow_attributes : require
 
 layout(constant_id = 0) const uint WORKGROUP_SIZE = 256u;
@@ -57,11 +57,6 @@ uint group_y() { return gl_WorkGroupID.y; }
 uint group_z() { return gl_WorkGroupID.z; }
 uint groups_x() { return gl_NumWorkGroups.x; }
 
-// Shuffles only: NVIDIA's driver 580 miscompiles shaders with many subgroupAdd calls.
-uint from_lane(uint value, uint lane) { return subgroupShuffle(value, lane); }
-uint from_lane_xor(uint value, uint mask) { return subgroupShuffleXor(value, mask); }
-uint from_lane_below(uint value, uint back) { return subgroupShuffle(value, (lane_id() - back) & (subgroup_width() - 1u)); }
-
 void buffer_barrier() {
     memoryBarrierBuffer();
     barrier();
@@ -71,13 +66,15 @@ void buffer_barrier() {
 void refresh_cache() {}
 void await_previous() {}
 void release_next() {}
-void prefetch_state(uint at) {}
 void mirror_word(uint at, uint value) {}
 
+// What cuda.jinja needs for speed, and explains.
+void prefetch_logits(uint at) {}
+void prefetch_state(uint at) {}
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
-uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[either(wanted, at + offset, at)], 0u); }
+uint scratch_if(bool wanted, uint at, uint offset) { return wanted ? scratch[at + offset] : 0u; }
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
 uint bit_count(uint value) { return uint(bitCount(value)); }

@@ -22,7 +22,7 @@ STALE = "shaders/ is stale: run `python -m gpusample.codegen`"
 
 
 def variants(limits):
-    device = SimpleNamespace(limits=limits, info=SimpleNamespace(kind="discrete"))
+    device = SimpleNamespace(limits=limits, multiprocessors=64, info=SimpleNamespace(kind="discrete"))
     planners = [Planner(device, Vocabulary(1000, 0), plan) for plan in ("select", "sort")]
     planned = {kernel for planner in planners for kernel in planner.every_kernel()}
     return sorted(planned | {Kernel("copy", 256), Kernel("selftest", 256)})
@@ -80,6 +80,26 @@ def test_modules_with_float_controls_are_valid(name):
     text = subprocess.run(["spirv-dis", "-"], input=module, capture_output=True, check=True).stdout.decode()
     assert "RoundingModeRTE 32" in text
     assert "SignedZeroInfNanPreserve 32" in text
+
+
+@pytest.mark.skipif(not shutil.which("spirv-dis"), reason="needs spirv-tools")
+@pytest.mark.parametrize("name", codegen.KERNELS)
+def test_one_call_leads_to_each_subgroup_operation(name):
+    """NVIDIA's driver miscompiles one that two calls share."""
+    listing = subprocess.run(["spirv-dis", "-"], input=codegen.spirv(name), capture_output=True, check=True)
+    functions = dict(
+        re.findall(r"(%\w+) = OpFunction (.*?)OpFunctionEnd", listing.stdout.decode(), re.DOTALL)
+    )
+    callers = {function: [] for function in functions}
+    for caller, body in functions.items():
+        for callee in re.findall(r"OpFunctionCall %\w+ (%\w+)", body):
+            callers[callee].append(caller)
+
+    def paths(function):
+        return sum(map(paths, callers[function])) or 1
+
+    counts = {paths(function) for function, body in functions.items() if "OpGroupNonUniform" in body}
+    assert counts == (set() if name in ("copy", "expand", "sort_tiles") else {1})
 
 
 @pytest.mark.parametrize("kernel", variants(CudaDevice.limits), ids=lambda kernel: "-".join(map(str, kernel)))

@@ -49,7 +49,12 @@ class GpuEngine(Engine):
 
     def remember(self, call: Call, group: Group, logits: Any) -> None:
         piece = self._lone_piece
-        if piece and group is self._current and not self._residence.pinned and call.inputs["logits"].is_in_place(logits):
+        if (
+            piece
+            and group is self._current
+            and not self._residence.pinned
+            and call.inputs["logits"].is_in_place(logits)
+        ):
             ready = self._workspace.ready(call, piece, self._state.handle)
             self._repeat = Repeat(self._queue, call, group, logits, ready)
 
