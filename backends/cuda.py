@@ -94,7 +94,7 @@ class CudaDevice(Gpu):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Makes this device current, allows allocation while a graph is being captured, and names failures."""
+        """Makes this device current, allows allocation during a graph's capture, and names failures."""
         mode = ctypes.c_int(_RELAXED_CAPTURE)
         try:
             self.library.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

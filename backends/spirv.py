@@ -9,6 +9,7 @@ _EXTENSION, _ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY = 10, 15, 16, 17
 _CAPABILITIES = (4466, 4467)  # SignedZeroInfNanPreserve, RoundingModeRTE
 _MODES = (4461, 4462)  # the same two
 _HEADER_WORDS = 5
+_PREAMBLE_WORDS = 256  # the entry point lies within these
 
 
 def _instruction(opcode: int, *operands: int) -> list[int]:
@@ -16,7 +17,7 @@ def _instruction(opcode: int, *operands: int) -> list[int]:
 
 
 def with_float_controls(module: bytes) -> bytes:
-    words: list[int] = np.frombuffer(module, "<u4").tolist()
+    words: list[int] = np.frombuffer(module[: 4 * _PREAMBLE_WORDS], "<u4").tolist()
 
     def skip(at: int) -> int:
         return at + (words[at] >> 16)
@@ -38,4 +39,4 @@ def with_float_controls(module: bytes) -> bytes:
         *_instruction(_EXTENSION, *name),
         *words[extensions_at:modes_at],
     ]
-    return np.array([*head, *modes, *words[modes_at:]], "<u4").tobytes()
+    return np.array([*head, *modes, *words[modes_at:]], "<u4").tobytes() + module[4 * _PREAMBLE_WORDS :]

@@ -22,6 +22,8 @@ class Matrix:
     def __init__(self, name: str, library: Library, array: Any, dtype: str) -> None:
         self.name, self.library, self.dtype = name, library, dtype
         self.shape: tuple[int, ...] = array.shape
+        self.rows: int
+        self.width: int
         if len(self.shape) == 2:
             self.rows, self.width = self.shape
         else:

@@ -8,6 +8,7 @@ The touched bitmap has a bit for each of its entries, and the roster lists them 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import IntFlag, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -84,7 +85,7 @@ def _bitmap(tokens: Any, vocabulary: Vocabulary) -> Any:
     return np.packbits(bits, bitorder="little").view(np.uint32)
 
 
-def _bad_words(words: tuple[tuple[int, ...], ...]) -> list[int]:
+def _bad_words(words: Sequence[Sequence[int]]) -> list[int]:
     """Where each word begins and the last one ends, then their tokens."""
     starts = np.cumsum([len(words) + 1, *map(len, words)]).tolist()
     return [*starts, *(token for word in words for token in word)] if words else []
@@ -92,7 +93,8 @@ def _bad_words(words: tuple[tuple[int, ...], ...]) -> list[int]:
 
 def _first_count(params: SamplingParams) -> int:
     """How many tokens the first filter keeps, if it is one that counts."""
-    return {("first",): 1, ("top_k",): operands_of(params).top_k}.get(filters_of(params)[:1], 0)
+    first = next(iter(filters_of(params)), "")
+    return {"first": 1, "top_k": operands_of(params).top_k}.get(first, 0)
 
 
 def _flags(params: SamplingParams) -> Flag:

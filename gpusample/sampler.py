@@ -136,7 +136,7 @@ class Sampler:
             (engine if given.address is None else self._runtime.engine_for(given.library)).edit(call, group)
 
     def rewind(self, sequences: Rows, counts: Any) -> None:
-        """Takes back each sequence's last tokens. Counts on the host are checked, which waits for the device."""
+        """Takes back each sequence's last tokens. Checking counts on the host waits for the device."""
         with self._runtime.locked():
             engine = self._runtime.engine
             group = self._group(sequences)

@@ -81,6 +81,6 @@ def prove(device: Gpu) -> None:
             expected.view(np.uint32) if expected.dtype == F else expected.astype(np.uint32), words
         ):
             raise BackendUnavailableError(
-                f"{device.label} ({device.name}) failed its known-answer test at {name}, so its tokens would differ "
-                "from other devices'; update its driver, or use another backend"
+                f"{device.label} ({device.name}) failed its known-answer test at {name}, so its tokens "
+                "would differ from other devices'; update its driver, or use another backend"
             )

@@ -69,8 +69,6 @@ void release_next() {}
 void mirror_word(uint at, uint value) {}
 
 // What cuda.jinja needs for speed, and explains.
-void prefetch_logits(uint at) {}
-void prefetch_state(uint at) {}
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
@@ -663,6 +661,9 @@ DEVICE bool is_listed(uint token, uint list_at, uint count) {
 }
 DEVICE bool is_stop(uint token) { return is_listed(token, row_stops_at, row_stop_count); }
 // A sequence's tokens, its tally of those in the penalty window, and one step's marks.
+//
+// Probing loops test at their top. After a `break`, lavapipe forgets what a lane loaded in its last turn
+// if another lane goes on.
 
 DEVICE uint stored_token(uint place) { return state[block + row_history_at + place]; }
 
@@ -694,11 +695,10 @@ DEVICE uvec4 tally_of(uint column, bool touched) {
 DEVICE void tally(uint token, uint place, uint change, bool alone) {
     uint column = token - vocab_start;
     if (column >= vocab) return;
-    uint slot = home_slot(column, row_tally_bits), owner;
-    [[dont_unroll]] while (true) {
-        if (alone) owner = state[tally_word(slot)]; else owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
-        if (owner == 0u || owner == column + 1u) break;
+    uint slot = home_slot(column, row_tally_bits) - 1u, owner = ALL_BITS;
+    [[dont_unroll]] while (owner != 0u && owner != column + 1u) {
         slot = next_slot(slot, row_tally_bits);
+        if (alone) owner = state[tally_word(slot)]; else owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
     }
     atomicAdd(state[tally_word(slot) + 1u], change);
     if (place >= row_prompt_length) atomicAdd(state[tally_word(slot) + 2u], change);
@@ -752,12 +752,10 @@ DEVICE uint marks_bits() {
 }
 
 DEVICE uint mark_of(uint column) {
-    uint bits = marks_bits(), slot = home_slot(column, bits);
-    [[dont_unroll]] while (true) {
-        uint entry = scratch[marks_table() + slot];
-        if (entry == 0u || entry >> MARK_BITS == column + 1u) return entry & MARK_BAN;
-        slot = next_slot(slot, bits);
-    }
+    uint bits = marks_bits(), entry = ALL_BITS;
+    [[dont_unroll]] for (uint slot = home_slot(column, bits); entry != 0u && entry >> MARK_BITS != column + 1u; slot = next_slot(slot, bits))
+        entry = scratch[marks_table() + slot];
+    return entry & MARK_BAN;
 }
 // The only reader of logits. It mirrors gpusample/reference/scores.py.
 //
@@ -872,11 +870,6 @@ DEVICE Values load_unconditional(uint pack) {
         UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = widen_half(values.bits[i] >> 16);
     }
     return values;
-}
-
-DEVICE void prefetch_pack(uint pack) {
-    uint at = logits_at + logit_row() * logits_stride + min(pack * PACK, vocab - 1u);
-    prefetch_logits(logit_type() != FLOAT32 ? at >> 1 : at);
 }
 
 // Bans every NaN, and says whether there was one.
@@ -1145,6 +1138,7 @@ DEVICE void resume_survivors() {
 // a collective of the workgroup.
 
 #define CHUNKS_AT_ONCE 12u
+#define LOT_SPAN (CHUNKS_AT_ONCE * WORKGROUP_SIZE)
 #define COMPARED_AT_ONCE 8u
 #define NO_BOUND ALL_BITS
 
@@ -1194,45 +1188,56 @@ struct ChunkWords { uint word[CHUNKS_AT_ONCE]; };
 DEVICE ChunkWords chunk_words(uint array, uint first_chunk) {
     ChunkWords words;
     UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-        bool present = turn * WORKGROUP_SIZE < chunk_count - first_chunk;
+        bool present = turn * WORKGROUP_SIZE < max(chunk_count, first_chunk) - first_chunk;
         words.word[turn] = scratch_if(present, array + first_chunk, turn * WORKGROUP_SIZE);
     }
     return words;
 }
 
-DEVICE uint own_maximum(uint array) {
+// What a thread keeps of its chunks' words in one array: the first lot, and the largest of all.
+struct OwnWords { uint array; ChunkWords first; uint most; };
+
+DEVICE OwnWords first_words(uint array) {
+    OwnWords own;
+    own.array = array;
+    own.first = chunk_words(array, thread_id());
+    own.most = 0u;
+    return own;
+}
+
+DEVICE uint lot_maximum(ChunkWords words) {
     uint most = 0u;
-    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
-        ChunkWords key_words = chunk_words(array, first_chunk);
-        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-            uint key = key_words.word[turn];
-            most = max(most, key);
-        }
-    }
+    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) most = max(most, words.word[turn]);
     return most;
 }
 
-// Lists the chunks of this thread's lot whose bits are set, and clears the bits.
-DEVICE void list_lot(uint first_chunk, INOUT(uint) reaching) {
-    [[dont_unroll]] for (; reaching != 0u; reaching &= reaching - 1u) {
-        uint slot = claim(0u, 1u) - counted.x;
-        if (slot < CAPACITY) chunk_list[slot] = first_chunk + lowest_bit(reaching) * WORKGROUP_SIZE;
-    }
+// Apart from first_words, so that the loads of two arrays can overlap.
+DEVICE uint own_maximum(OwnWords own) {
+    uint most = lot_maximum(own.first);
+    [[dont_unroll]] for (uint first = thread_id() + LOT_SPAN; first < chunk_count; first += LOT_SPAN)
+        most = max(most, lot_maximum(chunk_words(own.array, first)));
+    return most;
 }
 
-// Lists the chunks whose key in `array` reaches the bound. `own_most` is own_maximum(array).
-// If they fit, a barrier must come before the next call.
-DEVICE void list_chunks(uint array, uint own_most, uint bound) {
-    if (own_most >= bound) {
+DEVICE OwnWords own_maxima() {
+    OwnWords own = first_words(maxima);
+    own.most = own_best;
+    return own;
+}
+
+// Lists the chunks whose word reaches the bound. If they fit, a barrier must come before the next call.
+DEVICE void list_chunks(OwnWords own, uint bound) {
+    ChunkWords words = own.first;
+    [[dont_unroll]] for (uint first = thread_id(); own.most >= bound;) {
         uint reaching = 0u;
-        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
-            ChunkWords key_words = chunk_words(array, first_chunk);
-            UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-                uint key = key_words.word[turn];
-                if (key >= bound) reaching |= 1u << turn;
-            }
-            list_lot(first_chunk, reaching);
+        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) reaching |= either(words.word[turn] >= bound, 1u << turn, 0u);
+        [[dont_unroll]] for (; reaching != 0u; reaching &= reaching - 1u) {
+            uint slot = claim(0u, 1u) - counted.x;
+            if (slot < CAPACITY) chunk_list[slot] = first + lowest_bit(reaching) * WORKGROUP_SIZE;
         }
+        first += LOT_SPAN;
+        if (first >= chunk_count) break;
+        words = chunk_words(own.array, first);
     }
     barrier();
     listed_count = counters[0] - counted.x;
@@ -1264,9 +1269,6 @@ DEVICE uint loose_column(uint chunk) { return state[roster_word(chunk - chunks)]
 struct Pack { uint column; Values scores; };
 
 DEVICE Pack read_item(Sweep sweep, uint item) {
-    uint next = item + WORKGROUP_SIZE;
-    if (next < sweep.end)
-        prefetch_pack(sweep.listed ? chunk_list[next >> chunk_shift] + (next & ((1u << chunk_shift) - 1u)) * chunks : next);
     uint chunk = 0u, part = item & ((1u << chunk_shift) - 1u);
     if (sweep.listed) chunk = chunk_list[item >> chunk_shift];
     uint index = sweep.listed ? chunk + part * chunks : item;
@@ -1365,7 +1367,7 @@ DEVICE uint bound_for_count(uint count) {
     if (count <= WORKGROUP_SIZE / 2u) {
         if (may_survive(own_best)) atomicAdd(histogram[bin_below_best(own_best)], 1u);
     } else {
-        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += LOT_SPAN) {
             ChunkWords key_words = chunk_words(maxima, first_chunk);
             UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
                 uint key = key_words.word[turn];
@@ -1466,10 +1468,10 @@ DEVICE void sort_candidates() {
 }
 
 // Tries to make the survivors down to `last` the sorted candidates. Unless told that they fit, it
-// does not look when too many chunks reach them.
-DEVICE void narrow(uvec2 last, bool they_fit) {
+// does not look when too many chunks reach them. `own` is own_maxima().
+DEVICE void narrow(OwnWords own, uvec2 last, bool they_fit) {
     if (is_ranked(last) || (!they_fit && !wide_less(overflowed, last))) return;
-    list_chunks(maxima, own_best, last.y);
+    list_chunks(own, last.y);
     if (listed_bound == NO_BOUND && !they_fit) {
         overflowed = last;
         return;
@@ -1929,7 +1931,8 @@ DEVICE void workgroup_step(uint bits, bool measuring) {
     if (cut.order != NO_CUT || (bits & MEASURES) != 0u) {
         Span span = kept;
         if ((bits & STEP_PROPOSED) != 0u) span.last = wide_max(kept.last, proposed);
-        narrow(cut.order != NO_CUT ? reach_of(cut) : span.last, false);
+        uvec2 reach = cut.order != NO_CUT ? reach_of(cut) : span.last;
+        if (!is_ranked(reach)) narrow(own_maxima(), reach, false);
         if (cut.order != NO_CUT) proposed = wide_min(proposed, workgroup_cut(cut));
         else if (measuring) totals = workgroup_totals(span, bits, proposed.x);
     }
@@ -2058,10 +2061,8 @@ DEVICE uint perturbed(float z, float noise) { return ordered(saturate(add(z, noi
 
 // By all subgroups but the first, which meanwhile filters. The list of chunks has served, and takes the noise.
 DEVICE void roll_for_candidates() {
-    [[dont_unroll]] for (uint i = thread_id() - subgroup_width(); i < ranked_count; i += WORKGROUP_SIZE - subgroup_width()) {
-        if (FULL != 0u && row_penalty_window != 0u) prefetch_state(tally_word(home_slot(~candidate(i).x, row_tally_bits)));
+    [[dont_unroll]] for (uint i = thread_id() - subgroup_width(); i < ranked_count; i += WORKGROUP_SIZE - subgroup_width())
         chunk_list[i] = floatBitsToUint(noise_of(drawing_dice(), candidate(i)));
-    }
 }
 
 // The high word bounds a token's noise, so few need the low word and the logarithms.
@@ -2218,7 +2219,7 @@ DEVICE uint test_nucleus(uvec2 tested) {
     float weight = rough_weight(score_of(tested.y));
     float behind = float(PACK << chunk_shift) * weight;  // the most that a chunk can have behind it
     float reaching = 0.0f, others = 0.0f, least = 0.0f;
-    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += LOT_SPAN) {
         ChunkWords key_words = chunk_words(maxima, first_chunk);
         ChunkWords relative_mass_words = chunk_words(race_masses(), first_chunk);
         UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
@@ -2235,7 +2236,7 @@ DEVICE uint test_nucleus(uvec2 tested) {
     if (uintBitsToFloat(margins.y) > 0.0f) return OUTSIDE;
 
     // Both sides are sums of their own, so their errors are relative to these and not to the total.
-    list_chunks(maxima, own_best, tested.y);
+    list_chunks(own_maxima(), tested.y);
     uvec2 sums = weigh_around(tested);
     sums = workgroup_sum_floats(add_floats(sums, floats(0.0f, listed_bound != NO_BOUND ? others : 0.0f)));
     float against = uintBitsToFloat(sums.x) * outer, towards = uintBitsToFloat(sums.y) * inner;
@@ -2262,8 +2263,8 @@ DEVICE Winner draw_listed(float least) {
     return workgroup_winner(leader);
 }
 
-// A collective: the winner's rank, or zero. `own_bound` is own_maximum(race_bounds()).
-DEVICE uvec2 race(uint own_bound, uint top_bound) {
+// A collective: the winner's rank, or zero.
+DEVICE uvec2 race(OwnWords bounds, uint top_bound) {
     float best = score_of(best_key), top = score_of(top_bound), margin = RACE_MARGIN;
     if (abs(best) > 1e9f) return WIDE_ZERO;
     apply(OP_TEMPERATURE);
@@ -2271,7 +2272,7 @@ DEVICE uvec2 race(uint own_bound, uint top_bound) {
         // No token of an unlisted chunk can reach `least`, whatever the rounding of its bound.
         float threshold = top - margin * temperature - abs(top) * 2e-6f;
         float least = (threshold - best) * scale + (abs(threshold) + abs(best)) * 5e-7f * scale + 0.002f;
-        list_chunks(race_bounds(), own_bound, ordered(threshold));
+        list_chunks(bounds, ordered(threshold));
         if (listed_bound == NO_BOUND) break;
         listed_bound = NO_BOUND;  // the list is not by score
         Winner winner = draw_listed(least);
@@ -2341,12 +2342,13 @@ DEVICE void release_stops() {
 }
 
 // Drops what the row's first filter is sure to drop, and makes the rest the candidates if they fit.
-DEVICE void narrow_for_first_filter() {
+DEVICE void narrow_for_first_filter(OwnWords own) {
     if (row_first_count != 0u) kept.last = down_to(bound_for_count(row_first_count));
-    narrow(kept.last, false);
+    narrow(own, kept.last, false);
 }
 
-struct Prepared { uint best; uint bound; uint own_bound; bool has_nan; };
+// The row's best key and largest race bound. `own` has a racing row's bounds, and any other's maxima.
+struct Prepared { uint best; uint bound; OwnWords own; bool has_nan; };
 
 // A collective, which reads prepare's output and the row's progress in one round of loads.
 DEVICE Prepared await_prepared(bool racing) {
@@ -2354,22 +2356,18 @@ DEVICE Prepared await_prepared(bool racing) {
     release_next();
     open_source(false, has_option(OPTION_SORTED), count_loose());
     uint nans = thread_id() * PREPARE_WORKGROUP < chunks ? scratch[scratch_at() + nans_at + thread_id()] : 0u;
+    Prepared prepared;
+    prepared.own = first_words(maxima);
     uint own_bound = 0u;
-    own_best = 0u;
     if (racing) {
-        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
-            ChunkWords key_words = chunk_words(maxima, first_chunk);
-            ChunkWords bound_words = chunk_words(race_bounds(), first_chunk);
-            UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-                uint key = key_words.word[turn];
-                uint bound = bound_words.word[turn];
-                own_best = max(own_best, key);
-                own_bound = max(own_bound, bound);
-            }
-        }
+        OwnWords bounds = first_words(race_bounds());
+        own_best = own_maximum(prepared.own);
+        own_bound = own_maximum(bounds);
+        prepared.own = bounds;
     } else {
-        own_best = own_maximum(maxima);
+        own_best = own_maximum(prepared.own);
     }
+    prepared.own.most = racing ? own_bound : own_best;
     [[dont_unroll]] for (uint i = thread_id() + WORKGROUP_SIZE; i * PREPARE_WORKGROUP < chunks; i += WORKGROUP_SIZE)
         nans |= scratch[scratch_at() + nans_at + i];
 
@@ -2379,11 +2377,9 @@ DEVICE Prepared await_prepared(bool racing) {
     uvec2 top = workgroup_max_each(uvec2(own_best, nans != 0u ? ALL_BITS : own_bound));
     progress = shared_progress;
     chunk_count = chunks + count_loose();
-    Prepared prepared;
     prepared.best = top.x;
     prepared.has_nan = top.y == ALL_BITS;
     prepared.bound = prepared.has_nan ? workgroup_max_each(uvec2(own_bound, 0u)).x : top.y;
-    prepared.own_bound = own_bound;
     return prepared;
 }
 
@@ -2392,6 +2388,7 @@ DEVICE void decide(INOUT(Outcome) outcome, Prepared prepared, bool measured, boo
     if (FULL != 0u && prepared.best == 0u && holding) {
         release_stops();
         racing = false;
+        prepared.own = own_maxima();
         prepared.best = workgroup_max_each(uvec2(own_best, 0u)).x;
     }
     if (prepared.best == 0u) {
@@ -2404,10 +2401,10 @@ DEVICE void decide(INOUT(Outcome) outcome, Prepared prepared, bool measured, boo
     if ((racing || narrows) && row_has(FLAG_MIN_P_BOUNDS)) kept.last = min_p_end();
     uvec2 rank = WIDE_ZERO;
     if (racing) {
-        rank = race(prepared.own_bound, prepared.bound);
+        rank = race(prepared.own, prepared.bound);
         if (rank.y == 0u) keep_everything(prepared.best);
     } else if (narrows) {
-        narrow_for_first_filter();
+        narrow_for_first_filter(prepared.own);
         if (ranked_count == 1u && !has_option(OPTION_SUMMARY) && !measured) {
             rank = candidate(0u);
         } else if (is_ranked(kept.last) && ranked_count <= FEW_CANDIDATES && row_usual_stages != 0u) {

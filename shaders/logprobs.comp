@@ -69,8 +69,6 @@ void release_next() {}
 void mirror_word(uint at, uint value) {}
 
 // What cuda.jinja needs for speed, and explains.
-void prefetch_logits(uint at) {}
-void prefetch_state(uint at) {}
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
@@ -663,6 +661,9 @@ DEVICE bool is_listed(uint token, uint list_at, uint count) {
 }
 DEVICE bool is_stop(uint token) { return is_listed(token, row_stops_at, row_stop_count); }
 // A sequence's tokens, its tally of those in the penalty window, and one step's marks.
+//
+// Probing loops test at their top. After a `break`, lavapipe forgets what a lane loaded in its last turn
+// if another lane goes on.
 
 DEVICE uint stored_token(uint place) { return state[block + row_history_at + place]; }
 
@@ -694,11 +695,10 @@ DEVICE uvec4 tally_of(uint column, bool touched) {
 DEVICE void tally(uint token, uint place, uint change, bool alone) {
     uint column = token - vocab_start;
     if (column >= vocab) return;
-    uint slot = home_slot(column, row_tally_bits), owner;
-    [[dont_unroll]] while (true) {
-        if (alone) owner = state[tally_word(slot)]; else owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
-        if (owner == 0u || owner == column + 1u) break;
+    uint slot = home_slot(column, row_tally_bits) - 1u, owner = ALL_BITS;
+    [[dont_unroll]] while (owner != 0u && owner != column + 1u) {
         slot = next_slot(slot, row_tally_bits);
+        if (alone) owner = state[tally_word(slot)]; else owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
     }
     atomicAdd(state[tally_word(slot) + 1u], change);
     if (place >= row_prompt_length) atomicAdd(state[tally_word(slot) + 2u], change);
@@ -752,12 +752,10 @@ DEVICE uint marks_bits() {
 }
 
 DEVICE uint mark_of(uint column) {
-    uint bits = marks_bits(), slot = home_slot(column, bits);
-    [[dont_unroll]] while (true) {
-        uint entry = scratch[marks_table() + slot];
-        if (entry == 0u || entry >> MARK_BITS == column + 1u) return entry & MARK_BAN;
-        slot = next_slot(slot, bits);
-    }
+    uint bits = marks_bits(), entry = ALL_BITS;
+    [[dont_unroll]] for (uint slot = home_slot(column, bits); entry != 0u && entry >> MARK_BITS != column + 1u; slot = next_slot(slot, bits))
+        entry = scratch[marks_table() + slot];
+    return entry & MARK_BAN;
 }
 // The only reader of logits. It mirrors gpusample/reference/scores.py.
 //
@@ -872,11 +870,6 @@ DEVICE Values load_unconditional(uint pack) {
         UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = widen_half(values.bits[i] >> 16);
     }
     return values;
-}
-
-DEVICE void prefetch_pack(uint pack) {
-    uint at = logits_at + logit_row() * logits_stride + min(pack * PACK, vocab - 1u);
-    prefetch_logits(logit_type() != FLOAT32 ? at >> 1 : at);
 }
 
 // Bans every NaN, and says whether there was one.
@@ -1145,6 +1138,7 @@ DEVICE void resume_survivors() {
 // a collective of the workgroup.
 
 #define CHUNKS_AT_ONCE 12u
+#define LOT_SPAN (CHUNKS_AT_ONCE * WORKGROUP_SIZE)
 #define COMPARED_AT_ONCE 8u
 #define NO_BOUND ALL_BITS
 
@@ -1194,45 +1188,56 @@ struct ChunkWords { uint word[CHUNKS_AT_ONCE]; };
 DEVICE ChunkWords chunk_words(uint array, uint first_chunk) {
     ChunkWords words;
     UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-        bool present = turn * WORKGROUP_SIZE < chunk_count - first_chunk;
+        bool present = turn * WORKGROUP_SIZE < max(chunk_count, first_chunk) - first_chunk;
         words.word[turn] = scratch_if(present, array + first_chunk, turn * WORKGROUP_SIZE);
     }
     return words;
 }
 
-DEVICE uint own_maximum(uint array) {
+// What a thread keeps of its chunks' words in one array: the first lot, and the largest of all.
+struct OwnWords { uint array; ChunkWords first; uint most; };
+
+DEVICE OwnWords first_words(uint array) {
+    OwnWords own;
+    own.array = array;
+    own.first = chunk_words(array, thread_id());
+    own.most = 0u;
+    return own;
+}
+
+DEVICE uint lot_maximum(ChunkWords words) {
     uint most = 0u;
-    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
-        ChunkWords key_words = chunk_words(array, first_chunk);
-        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-            uint key = key_words.word[turn];
-            most = max(most, key);
-        }
-    }
+    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) most = max(most, words.word[turn]);
     return most;
 }
 
-// Lists the chunks of this thread's lot whose bits are set, and clears the bits.
-DEVICE void list_lot(uint first_chunk, INOUT(uint) reaching) {
-    [[dont_unroll]] for (; reaching != 0u; reaching &= reaching - 1u) {
-        uint slot = claim(0u, 1u) - counted.x;
-        if (slot < CAPACITY) chunk_list[slot] = first_chunk + lowest_bit(reaching) * WORKGROUP_SIZE;
-    }
+// Apart from first_words, so that the loads of two arrays can overlap.
+DEVICE uint own_maximum(OwnWords own) {
+    uint most = lot_maximum(own.first);
+    [[dont_unroll]] for (uint first = thread_id() + LOT_SPAN; first < chunk_count; first += LOT_SPAN)
+        most = max(most, lot_maximum(chunk_words(own.array, first)));
+    return most;
 }
 
-// Lists the chunks whose key in `array` reaches the bound. `own_most` is own_maximum(array).
-// If they fit, a barrier must come before the next call.
-DEVICE void list_chunks(uint array, uint own_most, uint bound) {
-    if (own_most >= bound) {
+DEVICE OwnWords own_maxima() {
+    OwnWords own = first_words(maxima);
+    own.most = own_best;
+    return own;
+}
+
+// Lists the chunks whose word reaches the bound. If they fit, a barrier must come before the next call.
+DEVICE void list_chunks(OwnWords own, uint bound) {
+    ChunkWords words = own.first;
+    [[dont_unroll]] for (uint first = thread_id(); own.most >= bound;) {
         uint reaching = 0u;
-        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
-            ChunkWords key_words = chunk_words(array, first_chunk);
-            UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-                uint key = key_words.word[turn];
-                if (key >= bound) reaching |= 1u << turn;
-            }
-            list_lot(first_chunk, reaching);
+        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) reaching |= either(words.word[turn] >= bound, 1u << turn, 0u);
+        [[dont_unroll]] for (; reaching != 0u; reaching &= reaching - 1u) {
+            uint slot = claim(0u, 1u) - counted.x;
+            if (slot < CAPACITY) chunk_list[slot] = first + lowest_bit(reaching) * WORKGROUP_SIZE;
         }
+        first += LOT_SPAN;
+        if (first >= chunk_count) break;
+        words = chunk_words(own.array, first);
     }
     barrier();
     listed_count = counters[0] - counted.x;
@@ -1264,9 +1269,6 @@ DEVICE uint loose_column(uint chunk) { return state[roster_word(chunk - chunks)]
 struct Pack { uint column; Values scores; };
 
 DEVICE Pack read_item(Sweep sweep, uint item) {
-    uint next = item + WORKGROUP_SIZE;
-    if (next < sweep.end)
-        prefetch_pack(sweep.listed ? chunk_list[next >> chunk_shift] + (next & ((1u << chunk_shift) - 1u)) * chunks : next);
     uint chunk = 0u, part = item & ((1u << chunk_shift) - 1u);
     if (sweep.listed) chunk = chunk_list[item >> chunk_shift];
     uint index = sweep.listed ? chunk + part * chunks : item;
@@ -1365,7 +1367,7 @@ DEVICE uint bound_for_count(uint count) {
     if (count <= WORKGROUP_SIZE / 2u) {
         if (may_survive(own_best)) atomicAdd(histogram[bin_below_best(own_best)], 1u);
     } else {
-        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += LOT_SPAN) {
             ChunkWords key_words = chunk_words(maxima, first_chunk);
             UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
                 uint key = key_words.word[turn];
@@ -1466,10 +1468,10 @@ DEVICE void sort_candidates() {
 }
 
 // Tries to make the survivors down to `last` the sorted candidates. Unless told that they fit, it
-// does not look when too many chunks reach them.
-DEVICE void narrow(uvec2 last, bool they_fit) {
+// does not look when too many chunks reach them. `own` is own_maxima().
+DEVICE void narrow(OwnWords own, uvec2 last, bool they_fit) {
     if (is_ranked(last) || (!they_fit && !wide_less(overflowed, last))) return;
-    list_chunks(maxima, own_best, last.y);
+    list_chunks(own, last.y);
     if (listed_bound == NO_BOUND && !they_fit) {
         overflowed = last;
         return;
@@ -1818,7 +1820,7 @@ DEVICE void pad_logprobs(uint position) {
 
 DEVICE float raw_total() {
     uvec2 mass = WIDE_ZERO;
-    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += CHUNKS_AT_ONCE * WORKGROUP_SIZE) {
+    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += LOT_SPAN) {
         ChunkWords key_words = chunk_words(maxima, first_chunk);
         ChunkWords sum_words = chunk_words(maxima + chunks, first_chunk);
         UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
@@ -1841,7 +1843,7 @@ DEVICE void gather_first(uint count) {
     Cut cut = cut_at_count(BY_RANK, count);
     uvec2 last = reach_of(cut);
     [[dont_unroll]] for (uint attempt = 0u; attempt < 2u; attempt++) {
-        narrow(last, attempt != 0u);
+        narrow(own_maxima(), last, attempt != 0u);
         if (attempt == 0u) last = wide_max(kept.last, workgroup_cut(cut));
     }
 }
@@ -1864,7 +1866,7 @@ DEVICE void run() {
     }
     open_source(raw, false, raw ? 0u : summary(SUMMARY_LOOSE));
     if (asked) {
-        own_best = own_maximum(maxima);
+        own_best = own_maximum(first_words(maxima));
         if (raw) {
             keep_everything(workgroup_max_each(uvec2(own_best, 0u)).x);
             total = raw_total();
@@ -1891,7 +1893,7 @@ DEVICE void run() {
     uint column = summary(SUMMARY_TOKEN) - vocab_start;
     uint key = raw ? key_of(one_of_logits(column)) : summary(SUMMARY_WINNER_KEY);
     Span through = span_of(kept.first, rank_of(key, column));
-    if (!is_ranked(through.last)) list_chunks(maxima, own_best, key);
+    if (!is_ranked(through.last)) list_chunks(own_maxima(), key);
     uint place = workgroup_totals(through, STEP_COUNT, 0u).count;
     if (thread_id() == 0u) write_logprob(draft_index(), logprob_bits(key, log_total), place);
 }

@@ -69,8 +69,6 @@ void release_next() {}
 void mirror_word(uint at, uint value) {}
 
 // What cuda.jinja needs for speed, and explains.
-void prefetch_logits(uint at) {}
-void prefetch_state(uint at) {}
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }

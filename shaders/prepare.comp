@@ -69,8 +69,6 @@ void release_next() {}
 void mirror_word(uint at, uint value) {}
 
 // What cuda.jinja needs for speed, and explains.
-void prefetch_logits(uint at) {}
-void prefetch_state(uint at) {}
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
@@ -663,6 +661,9 @@ DEVICE bool is_listed(uint token, uint list_at, uint count) {
 }
 DEVICE bool is_stop(uint token) { return is_listed(token, row_stops_at, row_stop_count); }
 // A sequence's tokens, its tally of those in the penalty window, and one step's marks.
+//
+// Probing loops test at their top. After a `break`, lavapipe forgets what a lane loaded in its last turn
+// if another lane goes on.
 
 DEVICE uint stored_token(uint place) { return state[block + row_history_at + place]; }
 
@@ -694,11 +695,10 @@ DEVICE uvec4 tally_of(uint column, bool touched) {
 DEVICE void tally(uint token, uint place, uint change, bool alone) {
     uint column = token - vocab_start;
     if (column >= vocab) return;
-    uint slot = home_slot(column, row_tally_bits), owner;
-    [[dont_unroll]] while (true) {
-        if (alone) owner = state[tally_word(slot)]; else owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
-        if (owner == 0u || owner == column + 1u) break;
+    uint slot = home_slot(column, row_tally_bits) - 1u, owner = ALL_BITS;
+    [[dont_unroll]] while (owner != 0u && owner != column + 1u) {
         slot = next_slot(slot, row_tally_bits);
+        if (alone) owner = state[tally_word(slot)]; else owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
     }
     atomicAdd(state[tally_word(slot) + 1u], change);
     if (place >= row_prompt_length) atomicAdd(state[tally_word(slot) + 2u], change);
@@ -752,12 +752,10 @@ DEVICE uint marks_bits() {
 }
 
 DEVICE uint mark_of(uint column) {
-    uint bits = marks_bits(), slot = home_slot(column, bits);
-    [[dont_unroll]] while (true) {
-        uint entry = scratch[marks_table() + slot];
-        if (entry == 0u || entry >> MARK_BITS == column + 1u) return entry & MARK_BAN;
-        slot = next_slot(slot, bits);
-    }
+    uint bits = marks_bits(), entry = ALL_BITS;
+    [[dont_unroll]] for (uint slot = home_slot(column, bits); entry != 0u && entry >> MARK_BITS != column + 1u; slot = next_slot(slot, bits))
+        entry = scratch[marks_table() + slot];
+    return entry & MARK_BAN;
 }
 // The only reader of logits. It mirrors gpusample/reference/scores.py.
 //
@@ -872,11 +870,6 @@ DEVICE Values load_unconditional(uint pack) {
         UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = widen_half(values.bits[i] >> 16);
     }
     return values;
-}
-
-DEVICE void prefetch_pack(uint pack) {
-    uint at = logits_at + logit_row() * logits_stride + min(pack * PACK, vocab - 1u);
-    prefetch_logits(logit_type() != FLOAT32 ? at >> 1 : at);
 }
 
 // Bans every NaN, and says whether there was one.
@@ -1082,9 +1075,6 @@ DEVICE uint key_from(uint logit, uint column, uvec4 entry) {
 // `chunks` apart. So loads coalesce, threads never talk, and the best tokens, which have neighbouring
 // ids, fall in different chunks.
 
-// These rows read their record while the previous kernel ends; later ones, while their logits arrive.
-#define EARLY_ROWS 16u
-
 DEVICE float largest(Values values, float so_far) {
     UNROLL for (uint i = 0u; i < HELD; i++) so_far = max(so_far, uintBitsToFloat(values.bits[i]));
     return so_far;
@@ -1171,10 +1161,6 @@ DEVICE void run() {
     release_next();
     open_workgroup();
     if ((FULL | RACE) != 0u) {
-        if (logit_row() >= EARLY_ROWS) {
-            await_previous();
-            [[dont_unroll]] for (uint j = 0u; j < 1u << chunk_shift; j++) prefetch_pack(group_x() * WORKGROUP_SIZE + thread_id() + j * chunks);
-        }
         open_row();
         await_progress();
         hold_stops_if_early();

@@ -69,8 +69,6 @@ void release_next() {}
 void mirror_word(uint at, uint value) {}
 
 // What cuda.jinja needs for speed, and explains.
-void prefetch_logits(uint at) {}
-void prefetch_state(uint at) {}
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
@@ -662,6 +660,9 @@ DEVICE bool is_listed(uint token, uint list_at, uint count) {
 }
 DEVICE bool is_stop(uint token) { return is_listed(token, row_stops_at, row_stop_count); }
 // A sequence's tokens, its tally of those in the penalty window, and one step's marks.
+//
+// Probing loops test at their top. After a `break`, lavapipe forgets what a lane loaded in its last turn
+// if another lane goes on.
 
 DEVICE uint stored_token(uint place) { return state[block + row_history_at + place]; }
 
@@ -693,11 +694,10 @@ DEVICE uvec4 tally_of(uint column, bool touched) {
 DEVICE void tally(uint token, uint place, uint change, bool alone) {
     uint column = token - vocab_start;
     if (column >= vocab) return;
-    uint slot = home_slot(column, row_tally_bits), owner;
-    [[dont_unroll]] while (true) {
-        if (alone) owner = state[tally_word(slot)]; else owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
-        if (owner == 0u || owner == column + 1u) break;
+    uint slot = home_slot(column, row_tally_bits) - 1u, owner = ALL_BITS;
+    [[dont_unroll]] while (owner != 0u && owner != column + 1u) {
         slot = next_slot(slot, row_tally_bits);
+        if (alone) owner = state[tally_word(slot)]; else owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
     }
     atomicAdd(state[tally_word(slot) + 1u], change);
     if (place >= row_prompt_length) atomicAdd(state[tally_word(slot) + 2u], change);
@@ -751,12 +751,10 @@ DEVICE uint marks_bits() {
 }
 
 DEVICE uint mark_of(uint column) {
-    uint bits = marks_bits(), slot = home_slot(column, bits);
-    [[dont_unroll]] while (true) {
-        uint entry = scratch[marks_table() + slot];
-        if (entry == 0u || entry >> MARK_BITS == column + 1u) return entry & MARK_BAN;
-        slot = next_slot(slot, bits);
-    }
+    uint bits = marks_bits(), entry = ALL_BITS;
+    [[dont_unroll]] for (uint slot = home_slot(column, bits); entry != 0u && entry >> MARK_BITS != column + 1u; slot = next_slot(slot, bits))
+        entry = scratch[marks_table() + slot];
+    return entry & MARK_BAN;
 }
 // Writing results. gpusample/result.py has their layout.
 

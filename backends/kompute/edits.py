@@ -163,7 +163,8 @@ _PARALLEL_COMPILES = (
     _replace(
         _ALGORITHM,
         "#ifdef KOMPUTE_CREATE_PIPELINE_RESULT_VALUE...#endif",
-        """mPipeline = std::make_shared<vk::Pipeline>(gpusample::compile(*mDevice, *mPipelineCache, pipelineInfo));
+        """mPipeline = std::make_shared<vk::Pipeline>(
+            gpusample::compile(*mDevice, *mPipelineCache, pipelineInfo));
         mFreePipeline = true;""",
     ),
 )

@@ -9,9 +9,9 @@ from typing import Any
 
 from ..backends.base import Queue
 from ..calls import Action, Call
+from ..errors import MemoryLimitError
 from ..features import Features
 from ..planner import Planner, Rows
-from ..errors import MemoryLimitError
 from ..records import RECORD_WORDS, layout_of
 from ..state import IDLE_BLOCK, State, size_class
 from .base import NO_HISTORY, Entry, Group, Memory, Pin
@@ -153,7 +153,7 @@ class Residence:
         self._list_members(pinned)
 
     def _list_members(self, pinned: Pinned) -> None:
-        blocks = [entry and entry.block for entry in pinned.group.entries]
+        blocks = [entry.block if entry else None for entry in pinned.group.entries]
         for block in filter(None, blocks):
             block.bound = block.layout.capacity  # replays push tokens that the host never hears of
         pinned.workspace.set_blocks([block.at if block else IDLE_BLOCK for block in blocks])

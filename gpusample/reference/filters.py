@@ -103,7 +103,8 @@ def xtc(survivors: Survivors, operands: Operands) -> Survivors:
 _STAGES: dict[str, Callable[[Survivors, Operands], Survivors]] = {
     stage.__name__: stage
     for stage in (
-        first, temperature, dynatemp, top_n_sigma, top_k, top_p, min_p, typical_p, epsilon_cutoff, eta_cutoff, xtc,
+        first, temperature, dynatemp, top_n_sigma, top_k, top_p, min_p, typical_p, epsilon_cutoff,
+        eta_cutoff, xtc,
     )
 }  # fmt: skip
 

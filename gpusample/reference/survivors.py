@@ -9,13 +9,15 @@ import numpy as np
 from . import exact
 from .exact import HUGE, F, Floats, saturate
 
+_ONE = F(1)
+
 
 @dataclass(frozen=True)
 class Survivors:
     columns: Any  # in rank order
     scores: Floats
-    scale: Floats = F(1)
-    temperature: Floats = F(1)  # 1 / scale
+    scale: Floats = _ONE
+    temperature: Floats = _ONE  # 1 / scale
 
     def __len__(self) -> int:
         return len(self.columns)

@@ -1,0 +1,76 @@
+"""Inputs on both sides of the sizes at which the select plan changes its method."""
+
+import numpy as np
+import pytest
+from support import CHAT, CPU, REMEMBERING, Twins, assert_same, random_logits
+
+import gpusample as gs
+
+VOCAB = 20_011
+
+
+@pytest.mark.parametrize("k", [2, 100, 127, 129, 230, 257, 1000, 1900, 2100])
+@pytest.mark.parametrize("decimals", [0, 2, 6])
+def test_any_number_of_candidates(gpu_backend, k, decimals):
+    logits = random_logits(k, 4, VOCAB).round(decimals)
+    params = gs.SamplingParams(top_k=k, top_p=0.98, temperature=3, logprobs=3, seed=k)
+    assert_same(gs.sample(logits, params, backend=gpu_backend), gs.sample(logits, params, **CPU))
+
+
+@pytest.mark.parametrize("offset", [-1e6, -20, -10, -5, 1e6])
+def test_the_bound_on_the_candidates_drops_no_survivor(gpu_backend, offset):
+    """Scores on the edges of the histogram's bins, and next to them, around zero and far from it."""
+    edges = np.float32(offset + 20) - np.arange(1, 1281, dtype=np.float32) / 64
+    logits = np.stack(
+        [edges, np.nextafter(edges, np.float32(np.inf)), np.nextafter(edges, -np.float32(np.inf))]
+    )
+    logits[:, 0] = offset + 20
+    spread = np.full((3, VOCAB), -np.inf, np.float32)
+    spread[:, : 15 * 1280 : 15] = logits
+    for k in (2, 63, 64, 65, 255, 320, 640, 1280):
+        params = gs.SamplingParams(top_k=k, seed=0)
+        expected = gs.filter_logits(spread, params, **CPU)
+        np.testing.assert_array_equal(gs.filter_logits(spread, params, backend=gpu_backend), expected)
+
+
+@pytest.mark.parametrize("biases", [511, 512, 513, 3000])
+def test_any_number_of_biases(gpu_backend, biases):
+    rng = np.random.default_rng(biases)
+    bias = dict(zip(rng.choice(VOCAB, biases, replace=False).tolist(), rng.normal(2, 3, biases), strict=True))
+    all_params = [
+        params.replace(logit_bias=bias) for params in (CHAT, CHAT.replace(top_k=0, temperature=1.5))
+    ]
+    with Twins({"backend": gpu_backend}, VOCAB, all_params) as twins:
+        for _ in range(4):
+            twins.step()
+
+
+def test_a_tally_that_outgrows_its_threads_and_shrinks_again(gpu_backend):
+    all_params = [params.replace(frequency_penalty=-1, penalty_window=None) for params in (CHAT, REMEMBERING)]
+    with Twins({"backend": gpu_backend}, VOCAB, all_params, prompt=()) as twins:
+        twins.accept(np.tile(np.arange(16_383), (2, 1)))
+        for fresh in range(17_000, 17_003):
+            twins.step()
+            twins.accept([fresh, fresh])
+        twins.rewind([16_000, 16_000])
+        twins.check()
+
+
+def test_more_rows_than_multiprocessors(gpu_backend):
+    all_params = [(CHAT, REMEMBERING.replace(top_k=200))[row % 2].replace(seed=row) for row in range(300)]
+    with Twins({"backend": gpu_backend}, 3001, all_params) as twins:
+        twins.step()
+        twins.check()
+
+
+def test_tokens_that_share_slots_in_the_hash_tables(gpu_backend):
+    """Random ids collide often, so neighbouring threads probe for different lengths."""
+    rng = np.random.default_rng(0)
+    tokens = rng.choice(VOCAB, (2, 60))
+    prompt = np.stack([np.full(60, 7), tokens[0]], axis=1).ravel()  # DRY marks all that followed a 7
+    with Twins(
+        {"backend": gpu_backend}, VOCAB, [REMEMBERING.replace(penalty_window=40)] * 2, prompt
+    ) as twins:
+        for _ in range(12):
+            twins.accept(np.append(rng.choice(tokens.ravel(), (2, 8)), [[7], [7]], axis=1))
+            twins.step(twins.fresh_logits() / 100, return_probs=True)
