@@ -123,6 +123,9 @@ class Queue(ABC):
     def begin(self, inputs: dict[str, Matrix]) -> None:
         """Orders what follows after the inputs' producers. Inputs on other devices move to the host."""
 
+    def end(self) -> None:  # noqa: B027
+        """Orders the inputs' next writers after the work since `begin`."""
+
     @abstractmethod
     def resume(self, library: Library) -> bool:
         """`begin`, for one input that needs no move. False if the call is being captured."""

@@ -28,6 +28,7 @@ _UPLOAD_WORDS = 1 << 22
 _MOST_UPLOADS = 64  # in flight; then the host waits for the oldest
 _ADDRESSES = struct.Struct(f"{len(BUFFERS)}Q")
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_PER_THREAD_STREAM = 2
 
 
 class _Attribute(ctypes.Structure):
@@ -89,6 +90,7 @@ class CudaQueue(Queue):
         self._device, self._runtime = device, device.runtime
         self._stream: list[Any] = [0, None]  # this call's, and what keeps it alive
         self._last_stream: tuple[int, Any] = 0, None  # where the last work outside a capture went
+        self._other_streams: list[int] = []  # of inputs from a second library
         self._cell: Allocation | None = None
         self._uploads: list[tuple[Allocation, Any]] = []  # oldest first, each with the event of its last use
         self._landings: dict[str, Buffer] = {}
@@ -97,7 +99,7 @@ class CudaQueue(Queue):
         self._mirror: Mirror | None = None
 
     def begin(self, inputs: dict[str, Matrix]) -> None:
-        own = None
+        own, self._other_streams = None, []
         for matrix in inputs.values():
             if matrix.address is None:
                 continue
@@ -108,9 +110,14 @@ class CudaQueue(Queue):
                 own = library
                 self._follow(library.stream())  # type: ignore[attr-defined]
             elif library is not own and not self.capturing:
-                self._wait_for(library.stream()[0])  # type: ignore[attr-defined]
+                self._other_streams.append(library.stream()[0])  # type: ignore[attr-defined]
+                self._order(self._other_streams[-1], self._stream[0])
         if own is None:
             self._leave_capture()
+
+    def end(self) -> None:
+        for other in self._other_streams:
+            self._order(self._stream[0], other)
 
     def resume(self, library: Library) -> bool:
         if library.backend is None:
@@ -204,9 +211,12 @@ class CudaQueue(Queue):
             self.capturing = handle != 0 and self._runtime.streamIsCapturing(handle)
         except RuntimeError as error:
             raise self._device.failure(error) from error
+        if handle == _PER_THREAD_STREAM and not self.capturing:
+            # That handle is another stream in each thread. The default stream is in order with all of them.
+            handle, stream = 0, (0, None)
         self._stream[:] = stream
         if handle != self._last_stream[0] and not self.capturing:
-            self._wait_for(self._last_stream[0])
+            self._order(self._last_stream[0], handle)
             self._last_stream = stream
             self._slab = None  # its library would reuse it in the order of the old stream
 
@@ -214,12 +224,12 @@ class CudaQueue(Queue):
         self.capturing = False
         self._stream[:] = self._last_stream
 
-    def _wait_for(self, other: int) -> None:
-        if other != self._stream[0]:
+    def _order(self, earlier: int, later: int) -> None:
+        if earlier != later:
             with self._device.active():
                 event = self._device.cupy.cuda.Event(disable_timing=True)
-                self._runtime.eventRecord(event.ptr, other)
-                self._runtime.streamWaitEvent(self._stream[0], event.ptr)
+                self._runtime.eventRecord(event.ptr, earlier)
+                self._runtime.streamWaitEvent(later, event.ptr)
 
     def _stretch(self, library: CudaLibrary, words: int) -> tuple[Any, int, int]:
         """An array, and a place in it that no other result has or will have, and its address."""

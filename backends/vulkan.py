@@ -159,6 +159,10 @@ class VulkanDevice(Gpu):
         super().abandon()
         for holder in (self, *self._queues):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(holder))))
+        # NVIDIA's driver crashes in its own exit handler. This one runs first, and ends the process.
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "on_exit"):
+            libc.on_exit(libc._exit, None)
 
     def tensor(self, words: int, kind: str) -> Any:
         try:

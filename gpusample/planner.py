@@ -16,6 +16,7 @@ from .result import Fields
 _BUSY_THREADS = 1 << 16  # enough of prepare's threads to fill a large GPU
 _MOST_CHUNKS = 8192  # more would slow finish down
 _WIDE_ROW, _NARROW_ROW = (512, 2048), (256, 1024)  # a workgroup that finishes a row, and its candidates
+_FEW_ROWS = 32
 _MOST_LOOSE = 1 << 14
 _SPARE_LOOSE = 512  # for biases and stop tokens
 _LOOP_BOUND_VOCABULARY = 1 << 18  # above it, lavapipe's loop limit calls for the widest workgroup
@@ -36,7 +37,8 @@ class Planner:
 
     def __init__(self, device: Gpu, vocabulary: Vocabulary, plan: str) -> None:
         limits, vocab_size = device.limits, vocabulary.size
-        self.limits, self.vocabulary, self.sorts = limits, vocabulary, plan == "sort"
+        self.limits, self.vocabulary, self._plan = limits, vocabulary, plan
+        self.frugal = False  # memory is limited
         self.crowd = device.multiprocessors  # more rows than this cannot all finish at once
         roomy = limits.shared_bytes >= 32 << 10
         self.capacity = 2048 if roomy else 1024
@@ -49,6 +51,13 @@ class Planner:
         self.expand = Kernel("expand", 128, full=1)
         self.commit = Kernel("push", 128)
         self.edit = Kernel("push", self._widest)
+
+    def sorts(self, call: Call, rows: Rows) -> bool:
+        """Sorting a few rows beats selecting more candidates than fit in shared memory."""
+        if self._plan != "auto":
+            return self._plan == "sort"
+        overflows = min(rows.features.candidates, self.vocabulary.size) > self._row[1] * 3 // 4
+        return overflows and rows.total <= _FEW_ROWS and call.positions == 1 and not self.frugal
 
     def prepare(self, dtype: int, full: bool, race: bool) -> Kernel:
         return Kernel(
@@ -73,7 +82,7 @@ class Planner:
         return Plan(self, call, rows)
 
     def every_kernel(self) -> list[Kernel]:
-        sort = self.sorts
+        sort, race = self._plan != "select", self._plan != "sort"
         kernels = [self.mark, self.expand, self.commit, self.edit, *[self.merge] * sort]
         for full in (False, True):
             crowds = (False, True) if self.crowd else (False,)
@@ -81,7 +90,7 @@ class Planner:
                 self.per_row(name, full, crowded) for name in ("finish", "logprobs") for crowded in crowds
             ]
             kernels += [self.sort_tiles(full)] * sort
-            kernels += [self.prepare(dtype, full, race) for dtype in range(3) for race in {False, not sort}]
+            kernels += [self.prepare(dtype, full, races) for dtype in range(3) for races in {False, race}]
         return kernels
 
 
@@ -96,13 +105,8 @@ class Plan:
     """A call's scratch layout, from which the launches for any piece of its rows follow."""
 
     def __init__(self, kernels: Planner, call: Call, some: Rows) -> None:
-        features, longest, rows, vocabulary, sort = (
-            some.features,
-            some.longest,
-            some.total,
-            kernels.vocabulary,
-            kernels.sorts,
-        )
+        features, longest, rows = some.features, some.longest, some.total
+        vocabulary, sort = kernels.vocabulary, kernels.sorts(call, some)
         self._call, self._features, self._kernels = call, features, kernels
         self._scalars = Scalars(vocabulary.size, vocabulary.start, call.positions, action=call.action)
         self.draws = call.action in (Action.DRAW, Action.VERIFY)

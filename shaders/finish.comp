@@ -74,6 +74,10 @@ uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
 uint scratch_if(bool wanted, uint at, uint offset) { return wanted ? scratch[at + offset] : 0u; }
 
+uint logits_half(uint at) { return logits[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
+uint unconditional_half(uint at) { return unconditional[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
+uint mask_byte(uint at) { return mask[at >> 2] >> (at & 3u) * 8u & 0xffu; }
+
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
 uint bit_count(uint value) { return uint(bitCount(value)); }
 uint lowest_bit(uint value) { return uint(findLSB(value)); }
@@ -793,10 +797,9 @@ DEVICE uint half_of(uint word, uint element) { return (element & 1u) != 0u ? wor
 DEVICE uint logit_type() { return DTYPE == ANY_DTYPE ? options / OPTION_FLOAT16 & 3u : DTYPE; }
 
 DEVICE uint one_of_logits(uint column) {
-    bool halves = logit_type() != FLOAT32;
     uint at = logits_at + logit_row() * logits_stride + column;
-    uint word = logits[halves ? at >> 1 : at], bits = halves ? half_of(word, at) : word;
-    return logit_type() == FLOAT16 ? widen_half(bits >> 16) : bits;
+    uint bits = logit_type() == FLOAT32 ? logits[at] : logits_half(at);
+    return either(logit_type() == FLOAT16, widen_half(bits & 0xffffu), bits << (logit_type() & 2u) * 8u);
 }
 
 DEVICE Values load_logits(uint pack) {
@@ -821,9 +824,9 @@ DEVICE Values load_logits(uint pack) {
         if (aligned && pack + j * chunks < whole_packs) continue;
         UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
             uint column = column_at(pack, i), at = row + column;
-            uint word = logit_type() == FLOAT16 ? 0xfc00fc00u : halves ? 0xff80ff80u : MINUS_INFINITY_BITS;
-            if (column < vocab) word = logits[halves ? at >> 1 : at];
-            values.bits[i] = halves ? half_of(word, at) : word;
+            uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
+            if (column < vocab) word = halves ? logits_half(at) : logits[at];
+            values.bits[i] = halves ? word << 16 : word;
         }
     }
     if (logit_type() == FLOAT16) {
@@ -833,10 +836,9 @@ DEVICE Values load_logits(uint pack) {
 }
 
 DEVICE uint one_of_unconditional(uint column) {
-    bool halves = logit_type() != FLOAT32;
     uint at = unconditional_at + logit_row() * unconditional_stride + column;
-    uint word = unconditional[halves ? at >> 1 : at], bits = halves ? half_of(word, at) : word;
-    return logit_type() == FLOAT16 ? widen_half(bits >> 16) : bits;
+    uint bits = logit_type() == FLOAT32 ? unconditional[at] : unconditional_half(at);
+    return either(logit_type() == FLOAT16, widen_half(bits & 0xffffu), bits << (logit_type() & 2u) * 8u);
 }
 
 DEVICE Values load_unconditional(uint pack) {
@@ -861,9 +863,9 @@ DEVICE Values load_unconditional(uint pack) {
         if (aligned && pack + j * chunks < whole_packs) continue;
         UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
             uint column = column_at(pack, i), at = row + column;
-            uint word = logit_type() == FLOAT16 ? 0xfc00fc00u : halves ? 0xff80ff80u : MINUS_INFINITY_BITS;
-            if (column < vocab) word = unconditional[halves ? at >> 1 : at];
-            values.bits[i] = halves ? half_of(word, at) : word;
+            uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
+            if (column < vocab) word = halves ? unconditional_half(at) : unconditional[at];
+            values.bits[i] = halves ? word << 16 : word;
         }
     }
     if (logit_type() == FLOAT16) {
@@ -923,11 +925,14 @@ DEVICE uint with_pack(uint bits, uint word, uint pack, uint j) { return bits | (
 
 // One bit for each value held, from one bool per token. A pack's eight bytes lie in at most three words.
 DEVICE uint bool_mask_bits(uint row, uint pack) {
-    uint bits = 0u, last_word = (row + vocab - 1u) >> 2;
+    uint bits = 0u, end = row + vocab;
     UNROLL for (uint j = 0u; j < PACKS; j++) {
         uint at = row + clamped_pack(pack, j) * PACK, twelve = 0u;
-        UNROLL for (uint i = 0u; i < 3u; i++)
-            twelve |= (mask[min((at >> 2) + i, last_word)] & 0x01010101u) * 0x10204080u >> 28 << 4u * i;
+        if (at + 12u <= end) {
+            UNROLL for (uint i = 0u; i < 3u; i++) twelve |= (mask[(at >> 2) + i] & 0x01010101u) * 0x10204080u >> 28 << 4u * i;
+        } else {
+            [[dont_unroll]] for (uint next = at; next < end; next++) twelve |= (mask_byte(next) & 1u) << next - (at & ~3u);
+        }
         bits |= (twelve >> (at & 3u) & 0xffu) << j * PACK;
     }
     return bits;
@@ -1060,9 +1065,9 @@ DEVICE Values read_keys(uint pack) {
 DEVICE uint key_from(uint logit, uint column, uvec4 entry) {
     if (FULL == 0u) return key_of(logit);
     Bitmaps bitmaps = load_bitmaps(column / PACK);
-    uint bit = 1u << (column & 31u), byte_at = mask_row() + column;
+    uint bit = 1u << (column & 31u);
     bool allowed = (bitmaps.masked[0] & bitmaps.allowed[0] & bit) != 0u, marked = (bitmaps.marked[0] & bit) != 0u;
-    if (has_option(OPTION_MASK_BYTES)) allowed = allowed && (mask[byte_at >> 2] >> (byte_at & 3u) * 8u & 1u) != 0u;
+    if (has_option(OPTION_MASK_BYTES)) allowed = allowed && (mask_byte(mask_row() + column) & 1u) != 0u;
     uint outer_veil = veil;
     veil = column >> 31;
     float score = guided_and_rounded(sanitize(logit), column);

@@ -74,6 +74,10 @@ uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
 uint scratch_if(bool wanted, uint at, uint offset) { return wanted ? scratch[at + offset] : 0u; }
 
+uint logits_half(uint at) { return logits[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
+uint unconditional_half(uint at) { return unconditional[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
+uint mask_byte(uint at) { return mask[at >> 2] >> (at & 3u) * 8u & 0xffu; }
+
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
 uint bit_count(uint value) { return uint(bitCount(value)); }
 uint lowest_bit(uint value) { return uint(findLSB(value)); }
@@ -898,9 +902,9 @@ DEVICE void run() {
     runs.left_count = min(run_length, row_end - runs.left);
     runs.right_count = min(run_length, row_end - runs.left - runs.left_count);
     uint taken = first - runs.left;
-    if (subgroup_id() < 2u) {
-        uint split = split_runs(runs, taken + subgroup_id() * CAPACITY);
-        if (lane_id() == 0u) splits[subgroup_id()] = split;
+    [[dont_unroll]] for (uint end = subgroup_id(); end < 2u; end += subgroup_count()) {
+        uint split = split_runs(runs, taken + end * CAPACITY);
+        if (lane_id() == 0u) splits[end] = split;
     }
     barrier();
     uvec2 lefts = uvec2(splits[0], splits[1]);

@@ -1,6 +1,7 @@
 """Graphs, streams and waits on CUDA, through PyTorch and through CuPy."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -257,6 +258,41 @@ def test_two_streams_give_each_sequence_the_tokens_that_it_gets_alone(kit, twins
     for (rows, result), logits in zip(results, values, strict=True):
         assert result.tolist() == twins.oracle.step(logits[rows], twins.expected[rows]).tolist()
     twins.check()
+
+
+def test_a_mask_of_another_library_may_be_refilled_at_once():
+    require("cuda")
+    torch, cupy = TorchKit(), CuPyKit()
+    with Twins(CUDA, VOCAB) as twins, torch.stream(), cupy.stream():
+        values, allowed = twins.fresh_logits(), np.arange(VOCAB) % 2 == 0
+        logits, mask = torch.array(values), cupy.array(allowed)
+        for _ in range(2):  # the first turn compiles
+            mask[...] = cupy.array(allowed)
+            torch.sleep(20)
+            result = twins.sampler.step(logits, twins.sequences, mask=mask)
+            mask[...] = False
+            assert_same(result, twins.oracle.step(values, twins.expected, mask=allowed))
+
+
+def test_threads_on_their_own_default_streams_take_turns():
+    require("cuda")
+    kit = CuPyKit()
+    with Twins(CUDA, VOCAB) as twins:
+        twins.step(place=kit.array)
+        values = [twins.fresh_logits() for _ in range(2)]
+        logits = [kit.array(each) for each in values]
+        kit.sleep(0)
+        kit.synchronize()
+
+        def step(turn):
+            with kit.cupy.cuda.Stream.ptds:
+                kit.sleep(20 * (1 - turn))
+                return twins.sampler.step(logits[turn], twins.sequences)
+
+        with ThreadPoolExecutor(1) as other:
+            results = [other.submit(step, 0).result(), step(1)]
+            for result, each in zip(results, values, strict=True):
+                assert result.tolist() == twins.oracle.step(each, twins.expected).tolist()
 
 
 def test_numpy_logits_follow_device_logits_in_order(kit, twins):

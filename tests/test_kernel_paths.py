@@ -14,7 +14,17 @@ VOCAB = 20_011
 def test_any_number_of_candidates(gpu_backend, k, decimals):
     logits = random_logits(k, 4, VOCAB).round(decimals)
     params = gs.SamplingParams(top_k=k, top_p=0.98, temperature=3, logprobs=3, seed=k)
-    assert_same(gs.sample(logits, params, backend=gpu_backend), gs.sample(logits, params, **CPU))
+    assert_same(
+        gs.sample(logits, params, backend=gpu_backend, plan="select"), gs.sample(logits, params, **CPU)
+    )
+
+
+def test_auto_sorts_for_many_candidates_unless_memory_is_limited(gpu_backend):
+    with Twins({"backend": gpu_backend}, VOCAB, [CHAT.replace(top_k=5000)]) as twins:
+        twins.step()
+        assert twins.sampler.memory().scratch > 16 * VOCAB
+        twins.sampler.memory_limit = 8 * VOCAB
+        twins.check()
 
 
 @pytest.mark.parametrize("offset", [-1e6, -20, -10, -5, 1e6])

@@ -126,7 +126,7 @@ class GpuEngine(Engine):
     def set_memory_limit(self, limit: int | None) -> None:
         self.changed()
         self._residence.set_limit(limit)
-        self.memory_limit = limit
+        self.memory_limit, self._planner.frugal = limit, limit is not None
 
     def trim(self) -> None:
         self.changed()
@@ -170,6 +170,7 @@ class GpuEngine(Engine):
                 run(call, group, delivery)
         else:
             run(call, group, delivery)
+        self._queue.end()
 
     def _run_batch(self, call: Call, group: Group, delivery: Delivery | None) -> None:
         pin = group.pin
