@@ -80,6 +80,7 @@ def load_model() -> tuple[Any, str]:
         with torch.device(home()):
             model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_ARCHITECTURE))
         label = "SmolLM2-135M's architecture with random weights"
+    import_module("torch.backends.cuda").enable_cudnn_sdp(False)  # it plans anew for every length
     # With no end token, every run has the same length.
     model.generation_config = transformers.GenerationConfig(pad_token_id=0)
     model.config.eos_token_id = None

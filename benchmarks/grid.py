@@ -15,6 +15,7 @@ from .workloads import (
     ROWS,
     SCRATCH,
     SPOT_VOCABULARIES,
+    UNBOUNDED,
     VERIFY,
     VOCABULARY,
     WORKLOADS,
@@ -46,7 +47,7 @@ class Selection:
     def _section(self, name: str) -> Iterator[Task]:
         pair, gpus = ("chat", "nucleus"), ("cuda", "vulkan")
         if name == "real":
-            yield from self._cross("gpu", ["cuda"], (*BASIC, *FEATURES, "mixed", *VERIFY))
+            yield from self._cross("gpu", ["cuda"], (*BASIC, *FEATURES, "mixed", *VERIFY, *UNBOUNDED))
             yield from self._cross("gpu", ["vulkan"], (*BASIC, *FEATURES, "mixed"))
         elif name == "wall":
             yield from self._cross("wall", ["cuda"], ("chat", "mixed"))

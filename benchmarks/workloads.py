@@ -66,6 +66,9 @@ WORKLOADS = {
     "llama.cpp": Workload(
         "llama.cpp's default chain, DRY over 4,096 tokens, XTC at 0.5", (_LLAMA_CPP,), history=4096
     ),
+    "sigma": Workload("top-n-sigma 1 alone", (SamplingParams(top_n_sigma=1),)),
+    "typical": Workload("typical-p 0.9 alone", (SamplingParams(typical_p=0.9),)),
+    "k5000": Workload("top-k 5000, top-p 0.95", (_WIDE.replace(top_k=5000),)),
     "verify": Workload("`verify` of 4 drafts under chat", (_CHAT,), drafts=4),
     "verify-probs": Workload("verify, with `draft_probs`", (_CHAT,), drafts=4, draft_probs=True),
     "chat-select": Workload('chat with `plan="select"`', (_CHAT,), plan="select"),
@@ -74,6 +77,7 @@ WORKLOADS = {
 MIXED = ("chat", "nucleus", "flat", "min-p", "wide")
 BASIC = (*MIXED, "plain", "greedy", "sort")
 FEATURES = ("penalties", "logprobs", "llama.cpp")
+UNBOUNDED = ("sigma", "typical", "k5000")  # no target: they pass over the whole row
 VERIFY = ("verify", "verify-probs")
 SCRATCH = ("chat-select", "k256-select")
 
