@@ -35,9 +35,11 @@ class Allocation:
             )
         self.words: Any = np.ctypeslib.as_array(ctypes.cast(self.address, _WORDS), (words,)) if host else None
 
+    _exiting = staticmethod(sys.is_finalizing)  # at exit this module's names may be gone
+
     def __del__(self) -> None:
         device = self._device
-        if self.address and not device.forked and not sys.is_finalizing():
+        if self.address and not device.forked and not self._exiting():
             with suppress(DeviceError), device.active():  # a lost device has nothing left to free
                 (device.runtime.freeHost if self._host else device.runtime.free)(self.address)
 

@@ -80,20 +80,20 @@ class Recording:
         self.dispatches: list[Dispatch] = []
         self.read_back: list[Any] = []
         self._device = weakref.proxy(device)
+        self._lock, self._counts_loops = device.lock, device.counts_loops
         self._sequences: list[Any] = []
 
     def run(self) -> None:
-        device = self._device
         try:
-            with device.lock:
+            with self._lock:
                 if not self._sequences:
-                    self._sequences = device.record(self.dispatches, self.read_back)
+                    self._sequences = self._device.record(self.dispatches, self.read_back)
                 for sequence in self._sequences:
                     sequence.eval()
-                if device.counts_loops:
-                    device.check_loops()
+                if self._counts_loops:
+                    self._device.check_loops()
         except RuntimeError as error:
-            raise device.failure(error) from error
+            raise self._device.failure(error) from error
 
 
 class VulkanDevice(Gpu):

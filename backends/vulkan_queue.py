@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -44,6 +45,7 @@ class VulkanQueue(Queue):
         self._device = device
         self._mapped: dict[str, _Mapped] = {}
         self._recordings: OrderedDict[tuple[Any, ...], Recording] = OrderedDict()
+        self._delivery: _Delivery | None = None  # the last one, which a repeated step can use again
 
     def begin(self, inputs: dict[str, Matrix]) -> None:
         self._check_manager()
@@ -101,15 +103,21 @@ class VulkanQueue(Queue):
         return _Program(self, launches)
 
     def deliver(self, fields: Fields, library: Library, width: int) -> Delivery:
+        last = self._delivery
+        if last and last.fields is fields and last.library is library and not width:
+            return last
         if 4 * fields.words > self._device.limits.buffer_bytes:
             raise MemoryLimitError(
                 "the results exceed the device's largest buffer; use fewer rows or logprobs"
             )
-        return _Delivery(self, fields, library, width)
+        delivery = _Delivery(self, fields, library, width)
+        self._delivery = None if width else delivery
+        return delivery
 
     def forget(self) -> None:
         self._recordings.clear()
         self._mapped.clear()
+        self._delivery = None
 
     def host_bytes(self) -> int:
         return sum(mapped.words.nbytes for mapped in self._mapped.values())
@@ -180,11 +188,12 @@ class _Program:
 
 
 class _Delivery(Delivery):
-    __slots__ = ("_expanded", "_fields", "_library", "_piece", "_queue", "_results")
+    __slots__ = ("_expanded", "_piece", "_queue", "_results", "_words", "fields", "library")
 
     def __init__(self, queue: VulkanQueue, fields: Fields, library: Library, width: int) -> None:
-        self._queue, self._fields, self._library = queue, fields, library
+        self._queue, self.fields, self.library = weakref.proxy(queue), fields, library
         self._results = queue.mapped("results", fields.words)
+        self._words = self._results.words[: fields.words].view(np.int32)
         self._expanded = np.empty((fields.rows, width), np.float32) if width else None
 
     def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:
@@ -199,5 +208,4 @@ class _Delivery(Delivery):
             part[...] = np.ndarray(part.shape, np.float32, self._piece.words)
 
     def output(self) -> Output:
-        words = self._results.words[: self._fields.words].astype(np.int32)
-        return Output(self._fields, self._library, words, self._expanded)
+        return Output(self.fields, self.library, self._words.copy(), self._expanded)

@@ -27,7 +27,7 @@ from .rig import scratch_bytes, wall_time
 from .workloads import BASIC, ROWS
 
 _ROOT = Path(__file__).parent.parent
-_COMPILE_SECONDS = 30
+_COMPILE_SECONDS = 120
 
 
 def _first_token(task: Task) -> list[str]:

@@ -218,9 +218,11 @@ class Sampler:
 
     def _group(self, sequences: Rows) -> Group:
         runtime = self._runtime
-        if isinstance(sequences, Batch):
-            return sequences._group(runtime)
-        sequences, last = listed(sequences), runtime.last_group
+        if not isinstance(sequences, list):
+            if isinstance(sequences, Batch):
+                return sequences._group(runtime)
+            sequences = listed(sequences)
+        last = runtime.last_group
         try:
             if last and last.entries == list(map(_ENTRY_OF, sequences)):
                 return last

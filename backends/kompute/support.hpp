@@ -44,7 +44,7 @@ class OnFailure {
 // Waking from a driver's sleep takes as long as a whole sampling step, so poll first.
 inline vk::Result waitForFence(vk::Device device, vk::Fence fence, uint64_t timeoutNs) {
     using Clock = std::chrono::steady_clock;
-    constexpr uint64_t pollNs = 200'000;
+    constexpr uint64_t pollNs = 1'000'000;
 
     const VkDevice rawDevice = static_cast<VkDevice>(device);
     const VkFence rawFence = static_cast<VkFence>(fence);
