@@ -1,5 +1,6 @@
 """The parity cases, one test each, and `gpusample check`, which runs them for users."""
 
+import dataclasses
 import json
 import shlex
 import subprocess
@@ -108,6 +109,15 @@ def test_check_covers_every_device_by_default(capsys):
     assert [each["reason"] for each in report["unavailable"]] == [
         info.reason for info in found if info.reason
     ]
+
+
+def test_a_whole_check_compiles_ahead_for_hardware(gpu_backend, monkeypatch):
+    device, warmed = gs.get_device(gpu_backend), []
+    monkeypatch.setattr(parity, "CASES", {SMALL: parity.CASES[SMALL]})
+    monkeypatch.setattr(device, "info", dataclasses.replace(device.info, kind="discrete"))
+    monkeypatch.setattr(gs.Sampler, "warm_up", lambda sampler: warmed.append(sampler.device))
+    assert main(["check", "--backend", gpu_backend, "--plan", "select"]) == 0
+    assert warmed == [device]
 
 
 def test_check_refuses_an_unknown_case(capsys):

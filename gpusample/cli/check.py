@@ -5,11 +5,13 @@ import dataclasses
 import json
 import sys
 import time
+from contextlib import suppress
 
 from .. import __version__, parity
 from ..backends.base import DeviceInfo
 from ..dispatch import devices, get_device
 from ..errors import GpuSampleError, ParameterError
+from ..sampler import Sampler
 
 _PLANS = ("select", "sort")
 
@@ -84,6 +86,14 @@ def _show_progress(done: int, names: list[str]) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
+def _compile_ahead(gpus: list[DeviceInfo]) -> None:
+    """In parallel, where the cases would compile one kernel after another."""
+    for info in gpus:
+        print(f"Compiling the kernels for {info.label} ...", file=sys.stderr, flush=True)
+        with suppress(GpuSampleError), Sampler(1, backend=info.label) as sampler:  # the cases will report it
+            sampler.warm_up()
+
+
 def _print_report(outcomes: list[Outcome], unavailable: list[DeviceInfo]) -> None:
     table = [("backend", "plan", "passed", "failed", "seconds", "device", "driver")]
     for each in outcomes:
@@ -119,6 +129,8 @@ def run(args: argparse.Namespace) -> int:
         if info.available and info.backend != "cpu"
         for plan in ([args.plan] if args.plan else _PLANS)
     ]
+    if not args.case:
+        _compile_ahead([info for info in found if info.available and info.kind not in ("software", "cpu")])
     for done, name in enumerate(names):
         _show_progress(done, names)
         reference = host.attempt(name, None)
