@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..arrays import Matrix
 from ..errors import DeviceError
 from ..libraries import Library
 from ..result import Fields, Output
+
+_MOST_COMPILERS = 16
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,7 @@ class Delivery(ABC):
     """Where one call's results go. `bind` and `collect` are called for each piece of rows."""
 
     __slots__ = ()
+    reusable = False  # it can serve the next call too, if that has the same fields
 
     @abstractmethod
     def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:
@@ -112,6 +119,32 @@ class Delivery(ABC):
 
     @abstractmethod
     def output(self) -> Output: ...
+
+
+class CopiedDelivery(Delivery):
+    """The call waits, and its results are copies on the host."""
+
+    __slots__ = ("_expanded", "_piece", "_queue", "_results", "fields", "library", "reusable")
+
+    def __init__(self, queue: Queue, fields: Fields, library: Library, width: int) -> None:
+        self._queue, self.fields, self.library, self.reusable = queue, fields, library, not width
+        self._results = queue.landing("results", fields.words)
+        self._expanded = np.empty((fields.rows, width), np.float32) if width else None
+
+    def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:
+        if self._expanded is None:
+            return self._results.handle, None, None
+        self._piece = self._queue.landing("expanded", rows * self._expanded.shape[1])
+        return self._results.handle, None, self._piece.handle
+
+    def collect(self, first_row: int, rows: int) -> None:
+        if self._expanded is not None:
+            part = self._expanded[first_row : first_row + rows]
+            part[...] = self._queue.landed(self._piece, part.size).view(np.float32).reshape(part.shape)
+
+    def output(self) -> Output:
+        words = self._queue.landed(self._results, self.fields.words)
+        return Output(self.fields, self.library, words, self._expanded)
 
 
 class Queue(ABC):
@@ -168,6 +201,14 @@ class Queue(ABC):
         """Room for a call's results, and for expanded rows if `width` is not 0."""
 
     @abstractmethod
+    def landing(self, name: str, words: int) -> Buffer:
+        """Memory for results on their way to the host. Later calls get it again by its name."""
+
+    @abstractmethod
+    def landed(self, landing: Buffer, count: int) -> Any:
+        """A copy of its first words, as int32."""
+
+    @abstractmethod
     def forget(self) -> None:
         """Drops caches and transfer memory, and with them every hold on discarded buffers."""
 
@@ -183,9 +224,20 @@ class Gpu(Device, ABC):
     limits: Limits
     multiprocessors = 0  # unknown
 
+    def __init__(self, info: DeviceInfo) -> None:
+        super().__init__(info)
+        self._compiled: dict[Kernel, Any] = {}
+
     @abstractmethod
     def queue(self) -> Queue: ...
 
-    @abstractmethod
     def compile(self, kernels: list[Kernel]) -> None:
         """Compiles ahead what `Queue.load` would otherwise compile on first use."""
+        if missing := [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._compiled]:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as pool:
+                for kernel, built in zip(missing, pool.map(self._build, missing), strict=True):
+                    self._compiled.setdefault(kernel, built)  # another thread's may be in use already
+
+    @abstractmethod
+    def _build(self, kernel: Kernel) -> Any:
+        """Runs in several threads at once."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,19 +73,12 @@ class CudaDevice(Gpu):
         self.overlaps_launches = properties["major"] >= 9
         self.multiprocessors = properties["multiProcessorCount"]
         self.mirrors = MirrorPool(self)
-        self._functions: dict[Kernel, tuple[Any, int]] = {}
 
     def queue(self) -> CudaQueue:
         return CudaQueue(self)
 
-    def compile(self, kernels: list[Kernel]) -> None:
-        missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]
-        if missing:
-            with ThreadPoolExecutor() as pool:
-                self._functions.update(zip(missing, pool.map(self._compile, missing), strict=True))
-
     def function(self, kernel: Kernel) -> int:
-        return self._functions[kernel][1]
+        return int(self._compiled[kernel][1])
 
     def check(self, status: int) -> None:
         if status:
@@ -118,7 +110,7 @@ class CudaDevice(Gpu):
             remedy = "it is out of memory: free some, or set memory_limit, and call again"
         return DeviceError(f"{self.label} ({self.name}) failed: {error}; {remedy}")
 
-    def _compile(self, kernel: Kernel) -> tuple[Any, int]:
+    def _build(self, kernel: Kernel) -> tuple[Any, int]:
         source = codegen.cuda_source(kernel.name)
         with self.active():
             try:

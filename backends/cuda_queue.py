@@ -16,9 +16,9 @@ from ..arrays import ITEM_BYTES, Matrix
 from ..libraries import CudaLibrary, Library
 from ..records import power_of_two
 from ..result import Fields
-from .base import Buffer, Delivery, Launch, Program, Queue
+from .base import Buffer, CopiedDelivery, Delivery, Launch, Program, Queue
 from .cuda_memory import Allocation, Mirror
-from .cuda_results import CopiedDelivery, DeviceOutput
+from .cuda_results import DeviceOutput
 
 if TYPE_CHECKING:
     from .cuda import CudaDevice
@@ -181,11 +181,13 @@ class CudaQueue(Queue):
             raise device.failure(error) from error
 
     def landing(self, name: str, words: int) -> Buffer:
-        """Device memory for results on their way to the host."""
         if name not in self._landings or self._landings[name].words < words:
             self._landings.pop(name, None)
             self._landings[name] = self.allocate(min(power_of_two(words), max(words, _UPLOAD_WORDS)))
         return self._landings[name]
+
+    def landed(self, landing: Buffer, count: int) -> Any:
+        return self.read(landing, 0, count).view(np.int32)
 
     def forget(self) -> None:
         if not self.capturing:

@@ -1,4 +1,4 @@
-"""Where a CUDA call's results go."""
+"""Results that stay on a CUDA device."""
 
 from __future__ import annotations
 
@@ -8,43 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import DeviceError
-from ..libraries import CudaLibrary, Library
+from ..libraries import CudaLibrary
 from ..result import Fields, Output
 from .base import Delivery
 from .cuda_memory import PENDING, Mirror
 
 if TYPE_CHECKING:
     from .cuda import CudaDevice
-    from .cuda_queue import CudaQueue
 
 _NOT_READY = 600
 _POLLS = 64  # between asking the driver, which lets other threads run and reports a failed kernel
-
-
-class CopiedDelivery(Delivery):
-    """For callers whose arrays are on the host: the call waits, and copies its results back."""
-
-    __slots__ = ("_expanded", "_fields", "_library", "_piece", "_queue", "_results")
-
-    def __init__(self, queue: CudaQueue, fields: Fields, library: Library, width: int) -> None:
-        self._queue, self._fields, self._library = queue, fields, library
-        self._results = queue.landing("results", fields.words)
-        self._expanded = np.empty((fields.rows, width), np.float32) if width else None
-
-    def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:
-        if self._expanded is None:
-            return self._results.handle, None, None
-        self._piece = self._queue.landing("expanded", rows * self._expanded.shape[1])
-        return self._results.handle, None, self._piece.handle
-
-    def collect(self, first_row: int, rows: int) -> None:
-        if self._expanded is not None:
-            part = self._expanded[first_row : first_row + rows]
-            part[...] = self._queue.read(self._piece, 0, part.size).view(np.float32).reshape(part.shape)
-
-    def output(self) -> Output:
-        words = self._queue.read(self._results, 0, self._fields.words).view(np.int32)
-        return Output(self._fields, self._library, words, self._expanded)
 
 
 class DeviceOutput(Output, Delivery):

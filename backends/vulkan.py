@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
 import threading
 import weakref
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,13 +17,13 @@ from ..arguments import BUFFERS, Scalars
 from ..arrays import ITEM_BYTES
 from ..errors import BackendUnavailableError, DeviceError, ParameterError
 from ..libraries import Kompute, TensorView
-from .base import SMALLEST_LIMITS, DeviceInfo, Gpu, Kernel, Launch, Limits
+from .base import SMALLEST_LIMITS, DeviceInfo, Gpu, Kernel, Limits
 from .spirv import with_float_controls
 from .vulkan_probe import PhysicalDevice, probe
 from .vulkan_queue import VulkanQueue
+from .vulkan_recording import Dispatch, Recording
 
 _BINDINGS = sum(not buffer.optional for buffer in BUFFERS) + 1  # and the report of cut loops
-_MOST_COMPILERS = 8
 _LARGEST_TENSOR = 1 << 31  # Kompute counts bytes in 32 bits
 
 
@@ -68,34 +66,6 @@ def _lack(physical: PhysicalDevice) -> str | None:
     return next((need for need, met in needs.items() if not met), None)
 
 
-class Dispatch(NamedTuple):
-    launch: Launch
-    tensors: list[Any]  # one for each of the BUFFERS that Vulkan has; None where unused
-
-
-class Recording:
-    """Dispatches, each after the one before, that can be run again and again."""
-
-    def __init__(self, device: VulkanDevice) -> None:
-        self.dispatches: list[Dispatch] = []
-        self.read_back: list[Any] = []
-        self._device = weakref.proxy(device)
-        self._lock, self._counts_loops = device.lock, device.counts_loops
-        self._sequences: list[Any] = []
-
-    def run(self) -> None:
-        try:
-            with self._lock:
-                if not self._sequences:
-                    self._sequences = self._device.record(self.dispatches, self.read_back)
-                for sequence in self._sequences:
-                    sequence.eval()
-                if self._counts_loops:
-                    self._device.check_loops()
-        except RuntimeError as error:
-            raise self._device.failure(error) from error
-
-
 class VulkanDevice(Gpu):
     def __init__(self, info: DeviceInfo, physical: PhysicalDevice, kp: Any, manager: Any) -> None:
         super().__init__(info)
@@ -113,7 +83,6 @@ class VulkanDevice(Gpu):
         self.collecting: Recording | None = None
         self.placeholder = self.tensor(4, "storage")
         self._loop_report = self.tensor(4, "host")
-        self._algorithms: dict[Kernel, Any] = {}
         self._queues: weakref.WeakSet[VulkanQueue] = weakref.WeakSet()
 
     def view(self, tensor: Any, shape: tuple[int, ...], dtype: Any) -> TensorView:
@@ -147,10 +116,7 @@ class VulkanDevice(Gpu):
     def compile(self, kernels: list[Kernel]) -> None:
         try:
             with self.lock:
-                missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._algorithms]
-                # Our build lets other threads run while the driver compiles.
-                with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as pool:
-                    list(pool.map(self._add_algorithm, missing))
+                super().compile(kernels)
         except RuntimeError as error:
             raise self.failure(error) from error
 
@@ -199,13 +165,6 @@ class VulkanDevice(Gpu):
                 "Close its sequences, and use the cpu backend or a GPU"
             )
 
-    def new_recording(
-        self, launches: list[Launch], tensors: list[list[Any]], read_back: list[Any]
-    ) -> Recording:
-        recording = Recording(self)
-        recording.dispatches, recording.read_back = list(map(Dispatch, launches, tensors)), read_back
-        return recording
-
     @contextmanager
     def recording(self) -> Iterator[Recording]:
         """For benchmarks: steps inside are not run but collected, to be submitted as one."""
@@ -232,7 +191,7 @@ class VulkanDevice(Gpu):
         sequence = self.manager.sequence()
         for (kernel, grid, scalars), tensors in dispatches:
             sequence.record(kp.OpMemoryBarrier(False))
-            sequence.record(kp.OpDispatchOn(self._algorithms[kernel], self._bindings(tensors), grid, scalars))
+            sequence.record(kp.OpDispatchOn(self._compiled[kernel], self._bindings(tensors), grid, scalars))
         return [sequence.record(kp.OpMemoryBarrier(True))]
 
     def _bindings(self, tensors: list[Any]) -> list[Any]:
@@ -246,7 +205,6 @@ class VulkanDevice(Gpu):
         module = with_float_controls(module) if self._float_controls else module
         return self.manager.algorithm(tensors, module, grid, constants, np.array(scalars, np.uint32))
 
-    def _add_algorithm(self, kernel: Kernel) -> None:
-        self._algorithms[kernel] = self._algorithm(
-            kernel, [self.placeholder] * _BINDINGS, (1, 1, 1), Scalars()
-        )
+    def _build(self, kernel: Kernel) -> Any:
+        """Our Kompute lets other threads run while the driver compiles."""
+        return self._algorithm(kernel, [self.placeholder] * _BINDINGS, (1, 1, 1), Scalars())

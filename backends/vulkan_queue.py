@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,11 +12,12 @@ from ..arrays import Matrix
 from ..errors import DeviceError, MemoryLimitError
 from ..libraries import Library
 from ..records import power_of_two
-from ..result import Fields, Output
-from .base import Buffer, Delivery, Kernel, Launch, Program, Queue
+from ..result import Fields
+from .base import Buffer, CopiedDelivery, Delivery, Kernel, Launch, Program, Queue
+from .vulkan_recording import Dispatch, Recording
 
 if TYPE_CHECKING:
-    from .vulkan import Recording, VulkanDevice
+    from .vulkan import VulkanDevice
 
 _BOUND = [buffer.name for buffer in BUFFERS if not buffer.optional]
 _COPY = Kernel("copy", 256)
@@ -45,7 +45,6 @@ class VulkanQueue(Queue):
         self._device = device
         self._mapped: dict[str, _Mapped] = {}
         self._recordings: OrderedDict[tuple[Any, ...], Recording] = OrderedDict()
-        self._delivery: _Delivery | None = None  # the last one, which a repeated step can use again
 
     def begin(self, inputs: dict[str, Matrix]) -> None:
         self._check_manager()
@@ -83,7 +82,7 @@ class VulkanQueue(Queue):
         self._check_manager()
         for done in range(0, len(words), _TRANSFER_WORDS):
             part = words[done : done + _TRANSFER_WORDS]
-            upload = self.mapped("upload", len(part))
+            upload = self._host_tensor("upload", len(part))
             upload.words[: len(part)] = part
             self._copy(buffer.handle, start + done, upload.tensor, 0, len(part))
 
@@ -91,7 +90,7 @@ class VulkanQueue(Queue):
         words = np.empty(count, np.uint32)
         for done in range(0, count, _TRANSFER_WORDS):
             part = words[done : done + _TRANSFER_WORDS]
-            download = self.mapped("download", len(part))
+            download = self._host_tensor("download", len(part))
             self._copy(download.tensor, 0, buffer.handle, start + done, len(part))
             part[:] = download.words[: len(part)]
         return words
@@ -103,26 +102,27 @@ class VulkanQueue(Queue):
         return _Program(self, launches)
 
     def deliver(self, fields: Fields, library: Library, width: int) -> Delivery:
-        last = self._delivery
-        if last and last.fields is fields and last.library is library and not width:
-            return last
         if 4 * fields.words > self._device.limits.buffer_bytes:
             raise MemoryLimitError(
                 "the results exceed the device's largest buffer; use fewer rows or logprobs"
             )
-        delivery = _Delivery(self, fields, library, width)
-        self._delivery = None if width else delivery
-        return delivery
+        return CopiedDelivery(self, fields, library, width)
+
+    def landing(self, name: str, words: int) -> Buffer:
+        mapped = self._host_tensor(name, words)
+        return Buffer(mapped.tensor, words, mapped.words.view(np.int32))
+
+    def landed(self, landing: Buffer, count: int) -> Any:
+        return landing.owner[:count].copy()
 
     def forget(self) -> None:
         self._recordings.clear()
         self._mapped.clear()
-        self._delivery = None
 
     def host_bytes(self) -> int:
         return sum(mapped.words.nbytes for mapped in self._mapped.values())
 
-    def mapped(self, name: str, words: int) -> _Mapped:
+    def _host_tensor(self, name: str, words: int) -> _Mapped:
         mapped = self._mapped.get(name)
         if mapped is None or len(mapped.words) < words:
             # The stock build has no barrier towards the host, but for the one in its copy to a twin.
@@ -168,11 +168,11 @@ class VulkanQueue(Queue):
         twinned = self._device.kp.TensorTypes.device
         read_back = [tensor for tensor in outputs if tensor is not None and tensor.tensor_type() == twinned]
         tensors = [[bound.get(name) for name in _BOUND] for bound in bindings]
-        return self._device.new_recording(uploads + launches, tensors, read_back)
+        return Recording(self._device, map(Dispatch, uploads + launches, tensors), read_back)
 
     def _copy(self, target: Any, target_start: int, source: Any, source_start: int, count: int) -> None:
         self._check_manager()
-        order = self.mapped("order", 4)
+        order = self._host_tensor("order", 4)
         order.words[:3] = source_start, target_start, count
         named = {"tokens": source, "results": target, "blocks": order.tensor}
         launch = Launch(_COPY, (_COPY_GROUPS if count > 4096 else 1, 1, 1), Scalars())
@@ -185,27 +185,3 @@ class _Program:
 
     def __call__(self, handles: list[Any]) -> None:
         self._queue.submit((self._key, *handles), self._launches, handles)
-
-
-class _Delivery(Delivery):
-    __slots__ = ("_expanded", "_piece", "_queue", "_results", "_words", "fields", "library")
-
-    def __init__(self, queue: VulkanQueue, fields: Fields, library: Library, width: int) -> None:
-        self._queue, self.fields, self.library = weakref.proxy(queue), fields, library
-        self._results = queue.mapped("results", fields.words)
-        self._words = self._results.words[: fields.words].view(np.int32)
-        self._expanded = np.empty((fields.rows, width), np.float32) if width else None
-
-    def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:
-        if self._expanded is None:
-            return self._results.tensor, None, None
-        self._piece = self._queue.mapped("expanded", rows * self._expanded.shape[1])
-        return self._results.tensor, None, self._piece.tensor
-
-    def collect(self, first_row: int, rows: int) -> None:
-        if self._expanded is not None:
-            part = self._expanded[first_row : first_row + rows]
-            part[...] = np.ndarray(part.shape, np.float32, self._piece.words)
-
-    def output(self) -> Output:
-        return Output(self.fields, self.library, self._words.copy(), self._expanded)

@@ -38,7 +38,6 @@ class Planner:
     def __init__(self, device: Gpu, vocabulary: Vocabulary, plan: str) -> None:
         limits, vocab_size = device.limits, vocabulary.size
         self.limits, self.vocabulary, self._plan = limits, vocabulary, plan
-        self.frugal = False  # memory is limited
         self.crowd = device.multiprocessors  # more rows than this cannot all finish at once
         roomy = limits.shared_bytes >= 32 << 10
         self.capacity = 2048 if roomy else 1024
@@ -52,12 +51,12 @@ class Planner:
         self.commit = Kernel("push", 128)
         self.edit = Kernel("push", self._widest)
 
-    def sorts(self, call: Call, rows: Rows) -> bool:
+    def sorts(self, call: Call, rows: Rows, frugal: bool) -> bool:
         """Sorting a few rows beats selecting more candidates than fit in shared memory."""
         if self._plan != "auto":
             return self._plan == "sort"
         overflows = min(rows.features.candidates, self.vocabulary.size) > self._row[1] * 3 // 4
-        return overflows and rows.total <= _FEW_ROWS and call.positions == 1 and not self.frugal
+        return overflows and rows.total <= _FEW_ROWS and call.positions == 1 and not frugal
 
     def prepare(self, dtype: int, full: bool, race: bool) -> Kernel:
         return Kernel(
@@ -77,9 +76,6 @@ class Planner:
         if crowded and self._row == _WIDE_ROW:
             return Kernel(name, *_NARROW_ROW, full=int(full), resident_groups=2)
         return Kernel(name, *self._row, full=int(full))
-
-    def plan(self, call: Call, rows: Rows) -> Plan:
-        return Plan(self, call, rows)
 
     def every_kernel(self) -> list[Kernel]:
         sort, race = self._plan != "select", self._plan != "sort"
@@ -104,9 +100,10 @@ class Placement(NamedTuple):
 class Plan:
     """A call's scratch layout, from which the launches for any piece of its rows follow."""
 
-    def __init__(self, kernels: Planner, call: Call, some: Rows) -> None:
+    def __init__(self, kernels: Planner, call: Call, some: Rows, *, frugal: bool) -> None:
+        """`frugal` says that memory is limited."""
         features, longest, rows = some.features, some.longest, some.total
-        vocabulary, sort = kernels.vocabulary, kernels.sorts(call, some)
+        vocabulary, sort = kernels.vocabulary, kernels.sorts(call, some, frugal)
         self._call, self._features, self._kernels = call, features, kernels
         self._scalars = Scalars(vocabulary.size, vocabulary.start, call.positions, action=call.action)
         self.draws = call.action in (Action.DRAW, Action.VERIFY)

@@ -91,7 +91,7 @@ class Sampler:
                 call.expansion = Expansion.PROBS
             output = runtime.draw(call, group)
             if simple:
-                runtime.engine.remember(call, group, logits)
+                runtime.engine.remember(call, group, logits, output.fields)
             return Result(output)
 
     def probs(self, logits: Any, sequences: Rows, *, mask: Any = None, unconditional: Any = None) -> Any:
@@ -122,23 +122,21 @@ class Sampler:
     def accept(self, sequences: Rows, tokens: Any) -> None:
         """Adds tokens of the caller's choice, [rows] or [rows, m], to the histories. -1 is skipped."""
         with self._runtime.locked():
-            engine = self._runtime.engine
             group = self._group(sequences)
             call = accept_call(tokens, len(group.entries))
             given = call.inputs["tokens"]
-            if given.address is None and engine.may_overflow(group, call.room):
+            if given.address is None and self._runtime.engine.may_overflow(group, call.room):
                 added = (given.data >= 0).sum(axis=1)
                 for row, entry, length in self._measured(group):
                     if length + added[row] > entry.longest:
                         raise given.refusal(
                             f"would make the history of row {row} longer than {entry.longest}"
                         )
-            (engine if given.address is None else self._runtime.engine_for(given.library)).edit(call, group)
+            self._runtime.edit(call, group)
 
     def rewind(self, sequences: Rows, counts: Any) -> None:
         """Takes back each sequence's last tokens. Checking counts on the host waits for the device."""
         with self._runtime.locked():
-            engine = self._runtime.engine
             group = self._group(sequences)
             call = rewind_call(counts, len(group.entries))
             given = call.inputs["tokens"]
@@ -149,7 +147,7 @@ class Sampler:
                         raise ParameterError(
                             "counts", f"counts[{row}] is {count}, above the position of {position}"
                         )
-            (engine if given.address is None else self._runtime.engine_for(given.library)).edit(call, group)
+            self._runtime.edit(call, group)
 
     def batch(self, rows: int, *, like: SamplingParams | Iterable[SamplingParams], max_history: int) -> Batch:
         """Pins `rows` rows of up to `max_history` tokens, prompt included, for the features of `like`."""
@@ -181,7 +179,7 @@ class Sampler:
     @memory_limit.setter
     def memory_limit(self, limit: int | None) -> None:
         with self._runtime.locked():
-            self._runtime.engine.set_memory_limit(
+            self._runtime.engine.memory_limit = (
                 None if limit is None else checks.integer("memory_limit", limit, 0)
             )
 

@@ -12,7 +12,7 @@ from ..calls import Action, Call, Vocabulary
 from ..features import Features, features_of, merged
 from ..limits import MAX_HISTORY, MAX_TOKEN_ID
 from ..params import SamplingParams
-from ..result import Output
+from ..result import Fields, Output
 
 if TYPE_CHECKING:
     from ..backends.base import Device
@@ -92,15 +92,16 @@ class Engine:
     The defaults are those of an engine that keeps everything on the host.
     """
 
+    memory_limit: int | None = None
+
     def __init__(self, device: Device, vocabulary: Vocabulary, plan: str) -> None:
         self.device, self.vocabulary, self.plan = device, vocabulary, plan
-        self.memory_limit: int | None = None
 
     def draw(self, call: Call, group: Group) -> Output:
         """Runs a step or a verification."""
         raise NotImplementedError
 
-    def remember(self, call: Call, group: Group, logits: Any) -> None:
+    def remember(self, call: Call, group: Group, logits: Any, fields: Fields) -> None:
         """Offers the step just drawn, whose only input was `logits`, for `repeat`."""
 
     def repeat(self, logits: Any, group: Group, push: bool) -> Output | None:
@@ -149,9 +150,6 @@ class Engine:
 
     def memory(self) -> Memory:
         return Memory(0, 0, 0, 0)
-
-    def set_memory_limit(self, limit: int | None) -> None:
-        self.memory_limit = limit
 
     def trim(self) -> None:
         """Returns scratch memory to the driver."""

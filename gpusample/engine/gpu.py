@@ -13,7 +13,7 @@ from ..errors import ParameterError
 from ..features import PENALTIES, SEARCHES
 from ..libraries import NUMPY, Library
 from ..limits import MAX_HISTORY
-from ..planner import Planner, Rows
+from ..planner import Plan, Planner, Rows
 from ..result import Fields, Output
 from ..state import length_bound
 from .base import Engine, Entry, Group, Memory, Pin
@@ -47,7 +47,7 @@ class GpuEngine(Engine):
             )
         return self._answer(call, group, fields, library, width)
 
-    def remember(self, call: Call, group: Group, logits: Any) -> None:
+    def remember(self, call: Call, group: Group, logits: Any, fields: Fields) -> None:
         piece = self._lone_piece
         if (
             piece
@@ -56,7 +56,7 @@ class GpuEngine(Engine):
             and call.inputs["logits"].is_in_place(logits)
         ):
             ready = self._workspace.ready(call, piece, self._state.handle)
-            self._repeat = Repeat(self._queue, call, group, logits, ready)
+            self._repeat = Repeat(self._queue, call, group, logits, fields, ready)
 
     def repeat(self, logits: Any, group: Group, push: bool) -> Output | None:
         repeat = self._repeat
@@ -123,10 +123,14 @@ class GpuEngine(Engine):
     def memory(self) -> Memory:
         return self._residence.memory()
 
-    def set_memory_limit(self, limit: int | None) -> None:
+    @property
+    def memory_limit(self) -> int | None:
+        return self._residence.limit
+
+    @memory_limit.setter
+    def memory_limit(self, limit: int | None) -> None:
         self.changed()
         self._residence.set_limit(limit)
-        self.memory_limit, self._planner.frugal = limit, limit is not None
 
     def trim(self) -> None:
         self.changed()
@@ -215,9 +219,8 @@ class GpuEngine(Engine):
             blocks = (entry.block.layout for entry in group.members if entry.block)
             layouts = (*blocks, *(self._state.layout(entry, call.room) for entry in group.members))
             rows = Rows(0, total, total, group.features, max(layout.capacity for layout in layouts))
-            scratch = sum(
-                buffer_needs(call, self._planner.plan(call, rows), self.vocabulary.size, 1).values()
-            )
+            plan = Plan(self._planner, call, rows, frugal=True)
+            scratch = sum(buffer_needs(call, plan, self.vocabulary.size, 1).values())
         if self._residence.admit(group.members, call.room, scratch):
             yield self._make_current(call, group, 0, group, scratch)
             return

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..arguments import INPUTS
-from ..backends.base import Queue
+from ..backends.base import Delivery, Queue
 from ..calls import Call
 from ..result import Fields, Output
 from .base import Group
@@ -20,13 +20,16 @@ class Repeat:
     Its engine drops it at any other work on the device.
     """
 
-    def __init__(self, queue: Queue, call: Call, group: Group, logits: Any, ready: Ready) -> None:
+    def __init__(
+        self, queue: Queue, call: Call, group: Group, logits: Any, fields: Fields, ready: Ready
+    ) -> None:
         matrix = call.inputs["logits"]
         self.group, self.push = group, call.push
         self._program, self._handles, self._staging, columns = ready
         self._queue, self._matrix, self._library = queue, matrix, matrix.library
         self._type, self._form = type(logits), matrix.library.form(logits)[0]
-        self._fields = Fields.of(matrix.rows, 1, group.features.top_n)
+        self._fields = fields
+        self._delivery: Delivery | None = None
         self._columns = ..., slice(columns)
         self._at = None if matrix.address is None else queue.address(matrix, 0)[1]
         matrix.data = None  # the caller's logits must not be kept alive
@@ -45,6 +48,8 @@ class Repeat:
             handles[_LOGITS], at = queue.address(matrix, 0)
             if at != self._at:
                 return None
-        delivery = queue.deliver(self._fields, library, 0)
+        if (delivery := self._delivery) is None:
+            delivery = queue.deliver(self._fields, library, 0)
+            self._delivery = delivery if delivery.reusable else None
         self._program([*handles, *delivery.bind(0, matrix.rows)])
         return delivery.output()

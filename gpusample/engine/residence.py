@@ -11,7 +11,7 @@ from ..backends.base import Queue
 from ..calls import Action, Call
 from ..errors import MemoryLimitError
 from ..features import Features
-from ..planner import Planner, Rows
+from ..planner import Plan, Planner, Rows
 from ..records import RECORD_WORDS, layout_of
 from ..state import IDLE_BLOCK, State, size_class
 from .base import NO_HISTORY, Entry, Group, Memory, Pin
@@ -131,7 +131,7 @@ class Residence:
         )
         reserved = pin.rows * max(size_class(layout.words) for layout in layouts)
         rows = Rows(0, pin.rows, pin.rows, pin.features, pin.max_history)
-        row_words = self._planner.plan(Call(Action.DRAW, {}), rows).row_words
+        row_words = Plan(self._planner, Call(Action.DRAW, {}), rows, frugal=self.limit is not None).row_words
         state, scratch = self.packed_words([], 0) + reserved, 2 * table_words(pin.rows) + row_words
         if not self.could_hold(state, scratch):
             raise self.too_tight("the batch", state + scratch)

@@ -73,7 +73,7 @@ class Runtime:
             )
         self.engine.suspend()
         engine = self._engine_on(device, self.engine.plan)
-        engine.set_memory_limit(self.engine.memory_limit)
+        engine.memory_limit = self.engine.memory_limit
         self.engine.close()
         self.engine = engine
 
@@ -83,6 +83,11 @@ class Runtime:
                 "guidance_scale", "a guidance_scale other than 1 needs the `unconditional` logits"
             )
         return self.engine_for(call.inputs["logits"].library).draw(call, group)
+
+    def edit(self, call: Call, group: Group) -> None:
+        """Tokens or counts on the host do not open a device."""
+        given = call.inputs["tokens"]
+        (self.engine if given.address is None else self.engine_for(given.library)).edit(call, group)
 
     def changed(self, entry: Entry) -> None:
         """Call after changing an entry's parameters."""

@@ -114,7 +114,7 @@ class Workspace:
 
     def cut(self, call: Call, rows: Rows, allowed: int | None) -> list[Piece]:
         """Plans the rows in pieces, with buffers that bring the workspace to at most `allowed` words."""
-        plan = self._planner.plan(call, rows)
+        plan = Plan(self._planner, call, rows, frugal=allowed is not None)
         at_once = self._rows_at_once(call, plan, rows.size, allowed)
         needs = buffer_needs(call, plan, self._vocab_size, at_once)
         growth = sum(words for name, words in needs.items() if words > self._size(name))
