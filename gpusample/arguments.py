@@ -108,4 +108,4 @@ class Summary(IntEnum):
 MAXIMA_AT = 32  # each chunk's best key; for a race, then its bound, then its mass
 PACK = 8  # adjacent tokens, the unit of loading
 PREPARE_WORKGROUP = 128
-MARK_SPAN = 16_384  # history places that one workgroup searches
+MARK_PLACES = 32  # of a history, that one thread searches

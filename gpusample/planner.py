@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .arguments import MARK_SPAN, MAXIMA_AT, PACK, PREPARE_WORKGROUP, Option, Scalars
+from .arguments import MARK_PLACES, MAXIMA_AT, PACK, PREPARE_WORKGROUP, Option, Scalars
 from .arrays import FLOAT_TYPES
 from .backends.base import Gpu, Kernel, Launch
 from .calls import Action, Call, Expansion, Vocabulary
@@ -140,7 +140,7 @@ class Plan:
         sizes = {
             "nans_at": -(-chunks // PREPARE_WORKGROUP),
             "raw_at": 2 * chunks * self._raw,
-            "marks_at": (bitmap_words(vocab_size) + (2 << marked.bit_length())) * self._marks,
+            "marks_at": (bitmap_words(vocab_size) + 4 + (2 << marked.bit_length())) * self._marks,
             "sorted_at": sorted_words,
             "merged_at": sorted_words,
         }
@@ -206,7 +206,7 @@ class Plan:
             launches.append(Launch(kernel, (groups, rows, call.positions), scalars._replace(**changes)))
 
         if self._marks:
-            groups = max(1, -(-self._searched // MARK_SPAN))
+            groups = max(1, -(-self._searched // (MARK_PLACES * kernels.mark.workgroup_size)))
             # Workgroups cannot wait for each other, so several need a launch between clearing and marking.
             for phase in (Option.CLEAR | Option.SEARCH,) if groups == 1 else (Option.CLEAR, Option.SEARCH):
                 launch(kernels.mark, groups, options=options | phase)

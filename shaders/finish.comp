@@ -71,6 +71,7 @@ void mirror_word(uint at, uint value) {}
 // What cuda.jinja needs for speed, and explains.
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
+uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
 uint scratch_if(bool wanted, uint at, uint offset) { return wanted ? scratch[at + offset] : 0u; }
 
@@ -218,6 +219,20 @@ DEVICE float exact_exp2(float power) {
 }
 DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
+// For z <= 0. Less precise and never 0, but cheap enough for every token of a row.
+DEVICE float short_exp(float z) {
+    float power = max(mul(z, LOG2_E), -125.0f);
+    float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
+    float x = sub(power, sub(shifted, 12582912.0f));
+    float total = 9.582853e-03f;
+    total = add(mul(total, x), 5.5906426e-02f);
+    total = add(mul(total, x), 2.4024099e-01f);
+    total = add(mul(total, x), 6.931242e-01f);
+    total = add(mul(total, x), 1.0e+00f);
+
+    return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
+}
+
 // ln(2^exponent * (1 + x))
 DEVICE float log_of_split(float exponent, float x) {
     float total = 9.0042025e-02f;
@@ -301,8 +316,7 @@ DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : qu
 
 // The same for an index that is not a constant.
 DEVICE uint pick_word(uvec4 quad, uint i) {
-    bool odd = (i & 1u) != 0u;
-    return either((i & 2u) != 0u, either(odd, quad.w, quad.z), either(odd, quad.y, quad.x));
+    return either_if_any(i & 2u, either_if_any(i & 1u, quad.w, quad.z), either_if_any(i & 1u, quad.y, quad.x));
 }
 
 DEVICE float to_uniform(uvec2 bits) {
@@ -530,7 +544,6 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define STATUS_FULL 8u
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
-#define MARK_SPAN 16384u
 #define RECORD_WORDS 96u
 #define CHAIN_AT 64u
 #define HASH_MULTIPLIER 2654435761u
@@ -740,23 +753,18 @@ DEVICE void slide_window(uint token) {
     tally(leaving, oldest, ALL_BITS, true);
 }
 
-// Marks are what the mark kernel found for this step: a bitmap, then a hash table of
+// Marks are what the mark kernel found for this step: a bitmap, the log2 of a hash table's size, and that table of
 // (column + 1) << MARK_BITS | value. The value is the length of a repeat, or a ban.
 #define MARK_BITS 10u
 #define MARK_BAN ((1u << MARK_BITS) - 1u)
 
 DEVICE bool row_is_marked() { return row_has(FLAG_SEARCHES) || (row_penalty_window != 0u && draft_index() != 0u); }
-DEVICE uint searched_places() { return row_ngram != 0u ? history_length() : min(history_length(), row_dry_window); }
 DEVICE uint marks_bitmap() { return scratch_at() + marks_at; }
-DEVICE uint marks_table() { return marks_bitmap() + ((vocab + 127u) >> 7 << 2); }
-
-// The table follows the history's real length, since every step clears it.
-DEVICE uint marks_bits() {
-    return bit_length(min(vocab, searched_places() + row_word_count + 2u * draft_index()) | 1u) + 1u;
-}
+DEVICE uint marks_bits_at() { return marks_bitmap() + ((vocab + 127u) >> 7 << 2); }
+DEVICE uint marks_table() { return marks_bits_at() + 4u; }
 
 DEVICE uint mark_of(uint column) {
-    uint bits = marks_bits(), entry = ALL_BITS;
+    uint bits = scratch[marks_bits_at()], entry = ALL_BITS;
     [[dont_unroll]] for (uint slot = home_slot(column, bits); entry != 0u && entry >> MARK_BITS != column + 1u; slot = next_slot(slot, bits))
         entry = scratch[marks_table() + slot];
     return entry & MARK_BAN;
@@ -775,18 +783,14 @@ struct Values { uint bits[HELD]; };
 
 DEVICE uint column_at(uint pack, uint i) { return (pack + (i / PACK) * chunks) * PACK + i % PACK; }
 
-// Registers cannot be indexed by a variable.
+// One of the first pack's values. Registers cannot be indexed by a variable.
 DEVICE uint pick(Values values, uint index) {
-    UNROLL for (uint i = 0u; i < HELD / 2u; i++)
-        values.bits[i] = either((index & 1u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    UNROLL for (uint i = 0u; i < HELD / 4u; i++)
-        values.bits[i] = either((index & 2u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    UNROLL for (uint i = 0u; i < HELD / 8u; i++)
-        values.bits[i] = either((index & 4u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    UNROLL for (uint i = 0u; i < HELD / 16u; i++)
-        values.bits[i] = either((index & 8u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    UNROLL for (uint i = 0u; i < HELD / 32u; i++)
-        values.bits[i] = either((index & 16u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    UNROLL for (uint i = 0u; i < PACK / 2u; i++)
+        values.bits[i] = either_if_any(index & 1u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    UNROLL for (uint i = 0u; i < PACK / 4u; i++)
+        values.bits[i] = either_if_any(index & 2u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    UNROLL for (uint i = 0u; i < PACK / 8u; i++)
+        values.bits[i] = either_if_any(index & 4u, values.bits[2u * i + 1u], values.bits[2u * i]);
     return values.bits[0];
 }
 
@@ -1006,51 +1010,51 @@ DEVICE void hold_stops_if_early() { holding = FULL != 0u && row_position() < row
 // each a thread, and a chunk, of its own; unless there are more than the planner made room for.
 DEVICE uint count_loose() { return FULL != 0u && row_tallied <= most_loose ? row_tallied : 0u; }
 
-// Turns logits into scores. With `without_loose`, the tallied tokens are left out as if banned.
-DEVICE void apply_rules(INOUT(Values) values, uint pack, Bitmaps bitmaps, bool without_loose) {
-    if (FULL == 0u) return;
-    uint allowed = 0u, touched = 0u, marked = 0u, left_out = without_loose ? ALL_BITS : 0u;
+// A bit for each value held.
+struct Rules { uint allowed; uint touched; uint marked; };
+
+// With `without_loose`, the tallied tokens are left out as if banned.
+DEVICE Rules rules_for(uint pack, Bitmaps bitmaps, bool without_loose) {
+    Rules rules;
+    rules.allowed = rules.touched = rules.marked = 0u;
+    uint left_out = without_loose ? ALL_BITS : 0u;
     UNROLL for (uint j = 0u; j < PACKS; j++)
-        allowed = with_pack(allowed, bitmaps.masked[j] & bitmaps.allowed[j] & ~(bitmaps.touched[j] & left_out), pack, j);
-    if (!without_loose || row_is_marked()) {
+        rules.allowed = with_pack(rules.allowed, bitmaps.masked[j] & bitmaps.allowed[j] & ~(bitmaps.touched[j] & left_out), pack, j);
+    if (PACKS == 1u || !without_loose || row_is_marked()) {
         UNROLL for (uint j = 0u; j < PACKS; j++) {
-            touched = with_pack(touched, bitmaps.touched[j], pack, j);
-            marked = with_pack(marked, bitmaps.marked[j], pack, j);
+            rules.touched = with_pack(rules.touched, bitmaps.touched[j], pack, j);
+            rules.marked = with_pack(rules.marked, bitmaps.marked[j], pack, j);
         }
     }
-    if (has_option(OPTION_MASK_BYTES)) allowed &= bool_mask_bits(mask_row(), pack);
+    if (has_option(OPTION_MASK_BYTES)) rules.allowed &= bool_mask_bits(mask_row(), pack);
+    return rules;
+}
 
-    // Where a thread holds one pack, code size matters more than speed, and the loop below does these too.
-    bool singly = PACKS == 1u && row_has(FLAG_GUIDED | FLAG_ROUNDED);
-    if (PACKS > 1u && row_has(FLAG_GUIDED)) {
-        Values base = load_unconditional(pack);
-        UNROLL for (uint i = 0u; i < HELD; i++)
-            values.bits[i] = floatBitsToUint(guided(sanitize(values.bits[i]), sanitize(base.bits[i])));
-    }
-    if (PACKS > 1u && row_has(FLAG_ROUNDED)) {
-        UNROLL for (uint i = 0u; i < HELD; i++)
-            values.bits[i] = floatBitsToUint(rounded_to_bfloat16(sanitize(values.bits[i])));
-    }
+DEVICE void ban_all_but(INOUT(Values) values, uint allowed) {
+    UNROLL for (uint i = 0u; i < HELD; i++)
+        values.bits[i] = either_if_any(allowed & 1u << i, values.bits[i], MINUS_INFINITY_BITS);
+}
+
+// Turns one pack's logits into scores. It is inlined in many places, so tokens take turns in one loop.
+DEVICE void apply_rules(INOUT(Values) values, uint pack, Rules rules) {
+    bool all_change = row_has(FLAG_GUIDED | FLAG_ROUNDED);
     uint outer_veil = veil;
-    [[dont_unroll]] for (uint left = singly ? allowed : (touched | marked) & allowed; left != 0u; left &= left - 1u) {
+    [[dont_unroll]] for (uint left = either(all_change, ALL_BITS, rules.touched | rules.marked) & rules.allowed; left != 0u; left &= left - 1u) {
         uint index = lowest_bit(left), column = column_at(pack, index);
-        float score = sanitize(pick(values, index));
         veil = column >> 31;
-        if (singly) score = guided_and_rounded(score, min(column, vocab - 1u));
-        score = adjusted(score, column, tally_of(column, (touched >> index & 1u) != 0u), (marked >> index & 1u) != 0u);
-        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = either(i == index, floatBitsToUint(score), values.bits[i]);
+        float score = guided_and_rounded(sanitize(pick(values, index)), min(column, vocab - 1u));
+        score = adjusted(score, column, tally_of(column, (rules.touched >> index & 1u) != 0u), (rules.marked >> index & 1u) != 0u);
+        UNROLL for (uint i = 0u; i < PACK; i++) values.bits[i] = either(i == index, floatBitsToUint(score), values.bits[i]);
     }
     veil = outer_veil;
-    if (allowed == ALL_BITS >> (32u - HELD)) return;
-    UNROLL for (uint i = 0u; i < HELD; i++)
-        values.bits[i] = either((allowed & 1u << i) != 0u, values.bits[i], MINUS_INFINITY_BITS);
+    ban_all_but(values, rules.allowed);
 }
 
 // Raw values skip the rules.
 DEVICE Values read_scores(uint pack, bool raw, bool without_loose) {
     Bitmaps bitmaps = load_bitmaps(pack);
     Values values = load_logits(pack);
-    if (!raw) apply_rules(values, pack, bitmaps, without_loose);
+    if (FULL != 0u && !raw) apply_rules(values, pack, rules_for(pack, bitmaps, without_loose));
     return values;
 }
 
@@ -1276,7 +1280,7 @@ struct Pack { uint column; Values scores; };
 DEVICE Pack read_item(Sweep sweep, uint item) {
     uint chunk = 0u, part = item & ((1u << chunk_shift) - 1u);
     if (sweep.listed) chunk = chunk_list[item >> chunk_shift];
-    uint index = sweep.listed ? chunk + part * chunks : item;
+    uint index = sweep.listed ? either(is_loose(chunk), 0u, chunk + part * chunks) : item;
     // A loose token's loads go first, so that they overlap those of its neighbours' packs.
     uint column = is_loose(chunk) ? loose_column(chunk) : 0u, key = is_loose(chunk) ? scratch[maxima + chunk] : 0u;
     Pack pack;
@@ -1489,11 +1493,7 @@ DEVICE void narrow(OwnWords own, uvec2 last, bool they_fit) {
         if (members == 0u) continue;
         uint slot = claim(1u, bit_count(members)) - counted.y;
         if (slot + bit_count(members) > CAPACITY) break;
-        UNROLL for (uint i = 0u; i < PACK; i++) {
-            uvec2 rank = rank_from(pack.scores.bits[i], pack.column + i);
-            if ((members & 1u << i) != 0u) candidates[slot] = rank;
-            slot += members >> i & 1u;
-        }
+        [[dont_unroll]] for (; members != 0u; members &= members - 1u) candidates[slot++] = rank_in(pack, lowest_bit(members));
     }
     barrier();
     uint count = counters[1] - counted.y;
@@ -2013,6 +2013,7 @@ DEVICE void subgroup_filter(bool measured) {
 struct Winner { uint value; uvec2 rank; };  // the value is ordered(z + noise), or 0 if nobody won
 
 SHARED uint leading_values[2u * MOST_SUBGROUPS];
+SHARED uvec2 shared_draft;
 
 DEVICE Winner winner_of(uint value, uvec2 rank) {
     Winner winner;
@@ -2064,10 +2065,18 @@ DEVICE Dice drawing_dice() { return row_dice(tests_draft() ? STREAM_RESIDUAL : S
 DEVICE float noise_of(Dice dice, uvec2 rank) { return gumbel(noise_bits(dice, vocab_start + ~rank.x)); }
 DEVICE uint perturbed(float z, float noise) { return ordered(saturate(add(z, noise))); }
 
+// The draft's key, and as float bits the probability that it must exceed.
+DEVICE uvec2 read_draft() {
+    uint column = drafted_column(), logit = one_of_logits(column);
+    float needed = saturate(mul(coin(STREAM_ACCEPT), draft_probability(column)));
+    return uvec2(key_from(logit, column, NO_ENTRY), floatBitsToUint(needed));
+}
+
 // By all subgroups but the first, which meanwhile filters. The list of chunks has served, and takes the noise.
 DEVICE void roll_for_candidates() {
     [[dont_unroll]] for (uint i = thread_id() - subgroup_width(); i < ranked_count; i += WORKGROUP_SIZE - subgroup_width())
         chunk_list[i] = floatBitsToUint(noise_of(drawing_dice(), candidate(i)));
+    if (thread_id() == WORKGROUP_SIZE - 1u && tests_draft()) shared_draft = read_draft();
 }
 
 // The high word bounds a token's noise, so few need the low word and the logarithms.
@@ -2111,13 +2120,6 @@ DEVICE Winner contend_raw(Dice dice, float least, float inverse_total) {
     return leader;
 }
 
-// The draft's rank, if it passes against the survivors; else zero.
-DEVICE uvec2 passing_rank(uint column, float inverse_total) {
-    float needed = saturate(mul(coin(STREAM_ACCEPT), draft_probability(column)));
-    uvec2 rank = rank_of(key_from(one_of_logits(column), column, NO_ENTRY), column);
-    return holds(kept, rank) && needed < probability_of(rank.y, inverse_total) ? rank : WIDE_ZERO;
-}
-
 // Collectives: the survivor with the largest z + noise.
 DEVICE Winner workgroup_draw(float inverse_total) {
     Dice dice = drawing_dice();
@@ -2151,8 +2153,8 @@ DEVICE uvec2 workgroup_choose(INOUT(bool) passed) {
     float inverse_total = 0.0f;
     if (tests_draft()) {
         inverse_total = reciprocal(total_weight());
-        uvec2 rank = passing_rank(drafted_column(), inverse_total);
-        passed = rank.y != 0u;
+        uvec2 draft = read_draft(), rank = rank_of(draft.x, drafted_column());
+        passed = holds(kept, rank) && uintBitsToFloat(draft.y) < probability_of(rank.y, inverse_total);
         if (passed) return rank;
     }
     if (decided) return kept.last;
@@ -2168,8 +2170,8 @@ DEVICE uvec2 subgroup_choose(INOUT(bool) passed) {
     float inverse_total = 0.0f;
     if (tests_draft()) {
         inverse_total = reciprocal(total_weight());
-        uvec2 rank = passing_rank(drafted_column(), inverse_total);
-        passed = rank.y != 0u;
+        uvec2 draft = shared_draft, rank = rank_of(draft.x, drafted_column());
+        passed = holds(kept, rank) && uintBitsToFloat(draft.y) < probability_of(rank.y, inverse_total);
         if (passed) return rank;
     }
     if (decided || wide_equal(kept.last, candidate(0u))) return kept.last;

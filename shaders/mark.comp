@@ -71,6 +71,7 @@ void mirror_word(uint at, uint value) {}
 // What cuda.jinja needs for speed, and explains.
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
+uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
 uint scratch_if(bool wanted, uint at, uint offset) { return wanted ? scratch[at + offset] : 0u; }
 
@@ -217,6 +218,20 @@ DEVICE float exact_exp2(float power) {
 }
 DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
+// For z <= 0. Less precise and never 0, but cheap enough for every token of a row.
+DEVICE float short_exp(float z) {
+    float power = max(mul(z, LOG2_E), -125.0f);
+    float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
+    float x = sub(power, sub(shifted, 12582912.0f));
+    float total = 9.582853e-03f;
+    total = add(mul(total, x), 5.5906426e-02f);
+    total = add(mul(total, x), 2.4024099e-01f);
+    total = add(mul(total, x), 6.931242e-01f);
+    total = add(mul(total, x), 1.0e+00f);
+
+    return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
+}
+
 // ln(2^exponent * (1 + x))
 DEVICE float log_of_split(float exponent, float x) {
     float total = 9.0042025e-02f;
@@ -300,8 +315,7 @@ DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : qu
 
 // The same for an index that is not a constant.
 DEVICE uint pick_word(uvec4 quad, uint i) {
-    bool odd = (i & 1u) != 0u;
-    return either((i & 2u) != 0u, either(odd, quad.w, quad.z), either(odd, quad.y, quad.x));
+    return either_if_any(i & 2u, either_if_any(i & 1u, quad.w, quad.z), either_if_any(i & 1u, quad.y, quad.x));
 }
 
 DEVICE float to_uniform(uvec2 bits) {
@@ -529,7 +543,6 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define STATUS_FULL 8u
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
-#define MARK_SPAN 16384u
 #define RECORD_WORDS 96u
 #define CHAIN_AT 64u
 #define HASH_MULTIPLIER 2654435761u
@@ -739,60 +752,79 @@ DEVICE void slide_window(uint token) {
     tally(leaving, oldest, ALL_BITS, true);
 }
 
-// Marks are what the mark kernel found for this step: a bitmap, then a hash table of
+// Marks are what the mark kernel found for this step: a bitmap, the log2 of a hash table's size, and that table of
 // (column + 1) << MARK_BITS | value. The value is the length of a repeat, or a ban.
 #define MARK_BITS 10u
 #define MARK_BAN ((1u << MARK_BITS) - 1u)
 
 DEVICE bool row_is_marked() { return row_has(FLAG_SEARCHES) || (row_penalty_window != 0u && draft_index() != 0u); }
-DEVICE uint searched_places() { return row_ngram != 0u ? history_length() : min(history_length(), row_dry_window); }
 DEVICE uint marks_bitmap() { return scratch_at() + marks_at; }
-DEVICE uint marks_table() { return marks_bitmap() + ((vocab + 127u) >> 7 << 2); }
-
-// The table follows the history's real length, since every step clears it.
-DEVICE uint marks_bits() {
-    return bit_length(min(vocab, searched_places() + row_word_count + 2u * draft_index()) | 1u) + 1u;
-}
+DEVICE uint marks_bits_at() { return marks_bitmap() + ((vocab + 127u) >> 7 << 2); }
+DEVICE uint marks_table() { return marks_bits_at() + 4u; }
 
 DEVICE uint mark_of(uint column) {
-    uint bits = marks_bits(), entry = ALL_BITS;
+    uint bits = scratch[marks_bits_at()], entry = ALL_BITS;
     [[dont_unroll]] for (uint slot = home_slot(column, bits); entry != 0u && entry >> MARK_BITS != column + 1u; slot = next_slot(slot, bits))
         entry = scratch[marks_table() + slot];
     return entry & MARK_BAN;
 }
 // Finds what the end of the history means for this step: DRY's repeats, banned n-grams and words, and
-// the tokens whose counts the drafts change. A workgroup searches MARK_SPAN places, at most MAX_MATCH
+// the tokens whose counts the drafts change. A thread searches MARK_PLACES places, at most MAX_MATCH
 // deep, so a history that loops costs bounded time.
 
 #define MAX_MATCH 256u
-#define PLACES_AT_ONCE 12u
+#define MARK_PLACES 32u
+#define PLACES_AT_ONCE 16u
 
-SHARED uint suffix[MAX_MATCH];
+SHARED uint suffix[MAX_MATCH];  // last token first
+uint table_bits;
 
 DEVICE void mark_token(uint token, uint value) {
     uint column = token - vocab_start;
     if (column >= vocab) return;
-    uint bits = marks_bits(), slot = home_slot(column, bits), entry = (column + 1u) << MARK_BITS | value;
+    uint slot = home_slot(column, table_bits), entry = (column + 1u) << MARK_BITS | value;
     [[dont_unroll]] while (true) {
         uint owner = atomicCompSwap(scratch[marks_table() + slot], 0u, entry) >> MARK_BITS;
         if (owner == column + 1u) atomicMax(scratch[marks_table() + slot], entry);
         if (owner == 0u || owner == column + 1u) break;
-        slot = next_slot(slot, bits);
+        slot = next_slot(slot, table_bits);
     }
     atomicOr(scratch[marks_bitmap() + (column >> 5)], 1u << (column & 31u));
 }
 
 DEVICE bool is_breaker(uint token) { return is_listed(token, row_breakers_at, row_breaker_count); }
 
-// A collective: fills `suffix`, last token first, and returns how much of it DRY may match.
-DEVICE uint read_suffix() {
-    uint back = thread_id(), unbroken = min(MAX_MATCH, min(history_length(), row_dry_window));
-    if (back < MAX_MATCH) {
-        uint token = back < history_length() ? token_at(history_length() - 1u - back) : NO_TOKEN;
-        suffix[back] = token;
-        if (back < unbroken && is_breaker(token)) unbroken = back;
+DEVICE uint token_back(uint back) { return back < min(history_length(), MAX_MATCH) ? token_at(history_length() - 1u - back) : NO_TOKEN; }
+DEVICE uint searched_places() { return row_ngram != 0u ? history_length() : min(history_length(), row_dry_window); }
+
+DEVICE uint own_place(uint i) {
+    return history_length() - searched_places() + (group_x() * MARK_PLACES + i) * WORKGROUP_SIZE + thread_id();
+}
+
+// A bit for each of this thread's places that can end a match. Few follow the history's last token.
+DEVICE uint promising_places(uint last_token) {
+    uint promising = 0u;
+    [[dont_unroll]] for (uint first = 0u; first < MARK_PLACES && own_place(first) < history_length(); first += PLACES_AT_ONCE) {
+        uint lot = 0u;
+        UNROLL for (uint i = 0u; i < PLACES_AT_ONCE; i++) {
+            uint place = own_place(first + i);
+            bool follows = stored_token(min(place - 1u, min(row_length, row_capacity - 1u))) == last_token;
+            bool present = place < history_length(), drafted = place > row_length, every_place = row_ngram == 1u;
+            lot |= either(present && (follows || drafted || every_place), 1u << i, 0u);
+        }
+        promising |= lot << first;
     }
-    return ~workgroup_max_each(uvec2(~unbroken, 0u)).x;
+    return promising;
+}
+
+// A collective: fills `suffix`, and returns how much of it DRY may match, and the most promising places that
+// any thread has.
+DEVICE uvec2 share_suffix(uint token, uint promising) {
+    uint back = thread_id(), unbroken = min(MAX_MATCH, min(history_length(), row_dry_window));
+    if (back < MAX_MATCH) suffix[back] = token;
+    if (back < unbroken && is_breaker(token)) unbroken = back;
+    uvec2 most = workgroup_max_each(uvec2(~unbroken, bit_count(promising)));
+    return uvec2(~most.x, most.y);
 }
 
 DEVICE void examine(uint place, uint unbroken) {
@@ -806,23 +838,13 @@ DEVICE void examine(uint place, uint unbroken) {
     if (value != 0u) mark_token(token_at(place), value);
 }
 
-DEVICE void search_history(uint unbroken) {
+DEVICE void search_history(uint promising, uint unbroken) {
     if (row_ngram == 0u && unbroken < row_dry_allowed) return;
-    uint begin = history_length() - searched_places() + group_x() * MARK_SPAN;
-    uint end = min(begin + MARK_SPAN, history_length());
-    bool every_place = row_ngram == 1u;
-    [[dont_unroll]] for (uint first = begin + thread_id(); first < end; first += PLACES_AT_ONCE * WORKGROUP_SIZE) {
-        // Few places follow the history's last token. Finding them takes one round of loads.
-        uint promising = 0u;
-        UNROLL for (uint i = 0u; i < PLACES_AT_ONCE; i++) {
-            uint place = first + i * WORKGROUP_SIZE;
-            bool follows = stored_token(min(place - 1u, row_capacity - 1u)) == suffix[0];
-            bool present = place < end, drafted = place > row_length;
-            promising |= uint(present && (follows || drafted || every_place)) << i;
-        }
-        [[dont_unroll]] for (; promising != 0u; promising &= promising - 1u)
-            examine(first + lowest_bit(promising) * WORKGROUP_SIZE, unbroken);
-    }
+    [[dont_unroll]] for (; promising != 0u; promising &= promising - 1u) examine(own_place(lowest_bit(promising)), unbroken);
+}
+
+DEVICE void clear_words(uint begin, uint end, uint worker, uint workers) {
+    [[dont_unroll]] for (uint i = (begin >> 2) + worker; i < end >> 2; i += workers) scratch_quads[i] = uvec4(0u, 0u, 0u, 0u);
 }
 
 DEVICE void ban_words(uint worker, uint workers) {
@@ -841,14 +863,20 @@ DEVICE void run() {
     await_progress();
     if (!row_is_marked()) return;
     uint worker = group_x() * WORKGROUP_SIZE + thread_id(), workers = groups_x() * WORKGROUP_SIZE;
+    if (has_option(OPTION_CLEAR)) clear_words(marks_bitmap(), marks_bits_at(), worker, workers);
+    uint own_token = token_back(thread_id()), promising = promising_places(token_back(0u));
+    uvec2 found = share_suffix(own_token, promising);
+
+    // Every step clears the table, so it is no larger than this step can fill.
+    uint places = groups_x() == 1u ? min(searched_places(), found.y * WORKGROUP_SIZE) : searched_places();
+    table_bits = bit_length(min(vocab, places + row_word_count + 2u * draft_index()) | 1u) + 1u;
     if (has_option(OPTION_CLEAR)) {
-        uint end = (marks_table() + (1u << marks_bits())) >> 2;
-        [[dont_unroll]] for (uint i = (marks_bitmap() >> 2) + worker; i < end; i += workers) scratch_quads[i] = uvec4(0u, 0u, 0u, 0u);
+        clear_words(marks_table(), marks_table() + (1u << table_bits), worker, workers);
+        if (worker == 0u) scratch[marks_bits_at()] = table_bits;
     }
     if (!has_option(OPTION_SEARCH)) return;
-    uint unbroken = read_suffix();
     buffer_barrier();  // a lone workgroup clears and searches in one launch
-    search_history(unbroken);
+    search_history(promising, found.x);
     ban_words(worker, workers);
     if (row_penalty_window != 0u && worker < 2u * draft_index()) {
         uint place = row_length + (worker >> 1), back = (worker & 1u) * row_penalty_window;

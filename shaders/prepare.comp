@@ -71,6 +71,7 @@ void mirror_word(uint at, uint value) {}
 // What cuda.jinja needs for speed, and explains.
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
+uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
 uint scratch_if(bool wanted, uint at, uint offset) { return wanted ? scratch[at + offset] : 0u; }
 
@@ -218,6 +219,20 @@ DEVICE float exact_exp2(float power) {
 }
 DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
+// For z <= 0. Less precise and never 0, but cheap enough for every token of a row.
+DEVICE float short_exp(float z) {
+    float power = max(mul(z, LOG2_E), -125.0f);
+    float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
+    float x = sub(power, sub(shifted, 12582912.0f));
+    float total = 9.582853e-03f;
+    total = add(mul(total, x), 5.5906426e-02f);
+    total = add(mul(total, x), 2.4024099e-01f);
+    total = add(mul(total, x), 6.931242e-01f);
+    total = add(mul(total, x), 1.0e+00f);
+
+    return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
+}
+
 // ln(2^exponent * (1 + x))
 DEVICE float log_of_split(float exponent, float x) {
     float total = 9.0042025e-02f;
@@ -301,8 +316,7 @@ DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : qu
 
 // The same for an index that is not a constant.
 DEVICE uint pick_word(uvec4 quad, uint i) {
-    bool odd = (i & 1u) != 0u;
-    return either((i & 2u) != 0u, either(odd, quad.w, quad.z), either(odd, quad.y, quad.x));
+    return either_if_any(i & 2u, either_if_any(i & 1u, quad.w, quad.z), either_if_any(i & 1u, quad.y, quad.x));
 }
 
 DEVICE float to_uniform(uvec2 bits) {
@@ -530,7 +544,6 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define STATUS_FULL 8u
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
-#define MARK_SPAN 16384u
 #define RECORD_WORDS 96u
 #define CHAIN_AT 64u
 #define HASH_MULTIPLIER 2654435761u
@@ -740,23 +753,18 @@ DEVICE void slide_window(uint token) {
     tally(leaving, oldest, ALL_BITS, true);
 }
 
-// Marks are what the mark kernel found for this step: a bitmap, then a hash table of
+// Marks are what the mark kernel found for this step: a bitmap, the log2 of a hash table's size, and that table of
 // (column + 1) << MARK_BITS | value. The value is the length of a repeat, or a ban.
 #define MARK_BITS 10u
 #define MARK_BAN ((1u << MARK_BITS) - 1u)
 
 DEVICE bool row_is_marked() { return row_has(FLAG_SEARCHES) || (row_penalty_window != 0u && draft_index() != 0u); }
-DEVICE uint searched_places() { return row_ngram != 0u ? history_length() : min(history_length(), row_dry_window); }
 DEVICE uint marks_bitmap() { return scratch_at() + marks_at; }
-DEVICE uint marks_table() { return marks_bitmap() + ((vocab + 127u) >> 7 << 2); }
-
-// The table follows the history's real length, since every step clears it.
-DEVICE uint marks_bits() {
-    return bit_length(min(vocab, searched_places() + row_word_count + 2u * draft_index()) | 1u) + 1u;
-}
+DEVICE uint marks_bits_at() { return marks_bitmap() + ((vocab + 127u) >> 7 << 2); }
+DEVICE uint marks_table() { return marks_bits_at() + 4u; }
 
 DEVICE uint mark_of(uint column) {
-    uint bits = marks_bits(), entry = ALL_BITS;
+    uint bits = scratch[marks_bits_at()], entry = ALL_BITS;
     [[dont_unroll]] for (uint slot = home_slot(column, bits); entry != 0u && entry >> MARK_BITS != column + 1u; slot = next_slot(slot, bits))
         entry = scratch[marks_table() + slot];
     return entry & MARK_BAN;
@@ -775,18 +783,14 @@ struct Values { uint bits[HELD]; };
 
 DEVICE uint column_at(uint pack, uint i) { return (pack + (i / PACK) * chunks) * PACK + i % PACK; }
 
-// Registers cannot be indexed by a variable.
+// One of the first pack's values. Registers cannot be indexed by a variable.
 DEVICE uint pick(Values values, uint index) {
-    UNROLL for (uint i = 0u; i < HELD / 2u; i++)
-        values.bits[i] = either((index & 1u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    UNROLL for (uint i = 0u; i < HELD / 4u; i++)
-        values.bits[i] = either((index & 2u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    UNROLL for (uint i = 0u; i < HELD / 8u; i++)
-        values.bits[i] = either((index & 4u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    UNROLL for (uint i = 0u; i < HELD / 16u; i++)
-        values.bits[i] = either((index & 8u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    UNROLL for (uint i = 0u; i < HELD / 32u; i++)
-        values.bits[i] = either((index & 16u) != 0u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    UNROLL for (uint i = 0u; i < PACK / 2u; i++)
+        values.bits[i] = either_if_any(index & 1u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    UNROLL for (uint i = 0u; i < PACK / 4u; i++)
+        values.bits[i] = either_if_any(index & 2u, values.bits[2u * i + 1u], values.bits[2u * i]);
+    UNROLL for (uint i = 0u; i < PACK / 8u; i++)
+        values.bits[i] = either_if_any(index & 4u, values.bits[2u * i + 1u], values.bits[2u * i]);
     return values.bits[0];
 }
 
@@ -1006,51 +1010,51 @@ DEVICE void hold_stops_if_early() { holding = FULL != 0u && row_position() < row
 // each a thread, and a chunk, of its own; unless there are more than the planner made room for.
 DEVICE uint count_loose() { return FULL != 0u && row_tallied <= most_loose ? row_tallied : 0u; }
 
-// Turns logits into scores. With `without_loose`, the tallied tokens are left out as if banned.
-DEVICE void apply_rules(INOUT(Values) values, uint pack, Bitmaps bitmaps, bool without_loose) {
-    if (FULL == 0u) return;
-    uint allowed = 0u, touched = 0u, marked = 0u, left_out = without_loose ? ALL_BITS : 0u;
+// A bit for each value held.
+struct Rules { uint allowed; uint touched; uint marked; };
+
+// With `without_loose`, the tallied tokens are left out as if banned.
+DEVICE Rules rules_for(uint pack, Bitmaps bitmaps, bool without_loose) {
+    Rules rules;
+    rules.allowed = rules.touched = rules.marked = 0u;
+    uint left_out = without_loose ? ALL_BITS : 0u;
     UNROLL for (uint j = 0u; j < PACKS; j++)
-        allowed = with_pack(allowed, bitmaps.masked[j] & bitmaps.allowed[j] & ~(bitmaps.touched[j] & left_out), pack, j);
-    if (!without_loose || row_is_marked()) {
+        rules.allowed = with_pack(rules.allowed, bitmaps.masked[j] & bitmaps.allowed[j] & ~(bitmaps.touched[j] & left_out), pack, j);
+    if (PACKS == 1u || !without_loose || row_is_marked()) {
         UNROLL for (uint j = 0u; j < PACKS; j++) {
-            touched = with_pack(touched, bitmaps.touched[j], pack, j);
-            marked = with_pack(marked, bitmaps.marked[j], pack, j);
+            rules.touched = with_pack(rules.touched, bitmaps.touched[j], pack, j);
+            rules.marked = with_pack(rules.marked, bitmaps.marked[j], pack, j);
         }
     }
-    if (has_option(OPTION_MASK_BYTES)) allowed &= bool_mask_bits(mask_row(), pack);
+    if (has_option(OPTION_MASK_BYTES)) rules.allowed &= bool_mask_bits(mask_row(), pack);
+    return rules;
+}
 
-    // Where a thread holds one pack, code size matters more than speed, and the loop below does these too.
-    bool singly = PACKS == 1u && row_has(FLAG_GUIDED | FLAG_ROUNDED);
-    if (PACKS > 1u && row_has(FLAG_GUIDED)) {
-        Values base = load_unconditional(pack);
-        UNROLL for (uint i = 0u; i < HELD; i++)
-            values.bits[i] = floatBitsToUint(guided(sanitize(values.bits[i]), sanitize(base.bits[i])));
-    }
-    if (PACKS > 1u && row_has(FLAG_ROUNDED)) {
-        UNROLL for (uint i = 0u; i < HELD; i++)
-            values.bits[i] = floatBitsToUint(rounded_to_bfloat16(sanitize(values.bits[i])));
-    }
+DEVICE void ban_all_but(INOUT(Values) values, uint allowed) {
+    UNROLL for (uint i = 0u; i < HELD; i++)
+        values.bits[i] = either_if_any(allowed & 1u << i, values.bits[i], MINUS_INFINITY_BITS);
+}
+
+// Turns one pack's logits into scores. It is inlined in many places, so tokens take turns in one loop.
+DEVICE void apply_rules(INOUT(Values) values, uint pack, Rules rules) {
+    bool all_change = row_has(FLAG_GUIDED | FLAG_ROUNDED);
     uint outer_veil = veil;
-    [[dont_unroll]] for (uint left = singly ? allowed : (touched | marked) & allowed; left != 0u; left &= left - 1u) {
+    [[dont_unroll]] for (uint left = either(all_change, ALL_BITS, rules.touched | rules.marked) & rules.allowed; left != 0u; left &= left - 1u) {
         uint index = lowest_bit(left), column = column_at(pack, index);
-        float score = sanitize(pick(values, index));
         veil = column >> 31;
-        if (singly) score = guided_and_rounded(score, min(column, vocab - 1u));
-        score = adjusted(score, column, tally_of(column, (touched >> index & 1u) != 0u), (marked >> index & 1u) != 0u);
-        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = either(i == index, floatBitsToUint(score), values.bits[i]);
+        float score = guided_and_rounded(sanitize(pick(values, index)), min(column, vocab - 1u));
+        score = adjusted(score, column, tally_of(column, (rules.touched >> index & 1u) != 0u), (rules.marked >> index & 1u) != 0u);
+        UNROLL for (uint i = 0u; i < PACK; i++) values.bits[i] = either(i == index, floatBitsToUint(score), values.bits[i]);
     }
     veil = outer_veil;
-    if (allowed == ALL_BITS >> (32u - HELD)) return;
-    UNROLL for (uint i = 0u; i < HELD; i++)
-        values.bits[i] = either((allowed & 1u << i) != 0u, values.bits[i], MINUS_INFINITY_BITS);
+    ban_all_but(values, rules.allowed);
 }
 
 // Raw values skip the rules.
 DEVICE Values read_scores(uint pack, bool raw, bool without_loose) {
     Bitmaps bitmaps = load_bitmaps(pack);
     Values values = load_logits(pack);
-    if (!raw) apply_rules(values, pack, bitmaps, without_loose);
+    if (FULL != 0u && !raw) apply_rules(values, pack, rules_for(pack, bitmaps, without_loose));
     return values;
 }
 
@@ -1086,80 +1090,114 @@ DEVICE float largest(Values values, float so_far) {
 }
 
 // For raw logprobs. Here a chunk is exactly what a thread holds, and the sum's order is the reference's.
-DEVICE void write_raw_sum(Values values, uint chunk) {
-    uint bits = floatBitsToUint(largest(values, -HUGE));
+DEVICE void write_raw_sum(INOUT(Values) values, uint chunk) {
+    uint bits = floatBitsToUint(largest(values, -HUGE)), key = key_of(bits);
     float best = sanitize(bits), sum = 0.0f;
-    UNROLL for (uint i = 0u; i < HELD; i++)
-        sum = add(sum, exact_exp2(mul(sub(min(uintBitsToFloat(values.bits[i]), HUGE), best), LOG2_E)));
+    if (best == HUGE) {
+        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = floatBitsToUint(min(uintBitsToFloat(values.bits[i]), HUGE));
+    }
+    UNROLL for (uint i = 0u; i < HELD; i++) sum = add(sum, short_exp(sub(uintBitsToFloat(values.bits[i]), best)));
     if (chunk >= chunks) return;
-    scratch[scratch_at() + raw_at + chunk] = key_of(bits);
+    scratch[scratch_at() + raw_at + chunk] = key;
     scratch[scratch_at() + raw_at + chunks + chunk] = floatBitsToUint(sum);
 }
 
-// The largest of score + temperature * noise's bound, short of a constant.
-DEVICE float largest_perturbed(Values values, uint pack, float so_far) {
-    Dice dice = row_dice(STREAM_DRAW);
-    float slope = -LN_2 * row_temperature;
-    UNROLL for (uint j = 0u; j < PACKS; j++) {
-        HighWords high = high_words(dice, vocab_start + column_at(pack, j * PACK));
-        UNROLL for (uint i = 0u; i < PACK; i++)
-            so_far = max(so_far, slope * noise_depth(high.word[i]) + uintBitsToFloat(values.bits[j * PACK + i]));
+DEVICE void guide_and_round(INOUT(Values) values, uint pack) {
+    if (row_has(FLAG_GUIDED)) {
+        Values base = load_unconditional(pack);
+        UNROLL for (uint i = 0u; i < HELD; i++)
+            values.bits[i] = floatBitsToUint(guided(sanitize(values.bits[i]), sanitize(base.bits[i])));
     }
-    return so_far;
+    if (row_has(FLAG_ROUNDED)) {
+        UNROLL for (uint i = 0u; i < HELD; i++)
+            values.bits[i] = floatBitsToUint(rounded_to_bfloat16(sanitize(values.bits[i])));
+    }
 }
 
-// The chunk's mass so far, relative to its best score.
-DEVICE float grown_mass(Values values, float mass, float last_best, float best) {
-    float steepness = row_mass_scale * LOG2_E;
-    mass *= rough_exp2((last_best - best) * steepness);
-    UNROLL for (uint i = 0u; i < HELD; i++) mass += rough_exp2((uintBitsToFloat(values.bits[i]) - best) * steepness);
-    return mass;
+// A chunk so far. Only a race has the last two: the largest of score + temperature * noise's bound, short of
+// a constant, and the mass relative to the best score.
+struct Digest { float best; float bound; float mass; };
+
+DEVICE Digest empty_digest() {
+    Digest digest;
+    digest.best = digest.bound = -HUGE;
+    digest.mass = 0.0f;
+    return digest;
 }
 
 DEVICE bool races() { return RACE != 0u && row_has(FLAG_RACES); }
+DEVICE float perturbed_bound(float score, uint high_word) { return -LN_2 * row_temperature * noise_depth(high_word) + score; }
+DEVICE float relative_weight(float score, float best) { return rough_exp2((score - best) * (row_mass_scale * LOG2_E)); }
 
-DEVICE void write_chunk(uint chunk, uint key, float bound, float mass) {
-    uint at = scratch_at() + MAXIMA_AT + chunk, stride = chunks + most_loose;
-    scratch[at] = key;
+DEVICE void take_values(INOUT(Digest) digest, Values values, uint pack) {
+    float last_best = digest.best;
+    digest.best = largest(values, last_best);
     if (!races()) return;
-    scratch[at + stride] = key_of(floatBitsToUint(bound + 32.0f * LN_2 * row_temperature));
-    if (row_has(FLAG_NUCLEUS)) scratch[at + 2u * stride] = floatBitsToUint(mass);
+    Dice dice = row_dice(STREAM_DRAW);
+    UNROLL for (uint j = 0u; j < PACKS; j++) {
+        HighWords high = high_words(dice, vocab_start + column_at(pack, j * PACK));
+        UNROLL for (uint i = 0u; i < PACK; i++)
+            digest.bound = max(digest.bound, perturbed_bound(uintBitsToFloat(values.bits[j * PACK + i]), high.word[i]));
+    }
+    if (!row_has(FLAG_NUCLEUS)) return;
+    digest.mass *= relative_weight(last_best, digest.best);
+    UNROLL for (uint i = 0u; i < HELD; i++) digest.mass += relative_weight(uintBitsToFloat(values.bits[i]), digest.best);
 }
 
-// (column, slot). Reading it need not wait for the roster's length.
-DEVICE uvec2 roster_entry(uint index) {
-    return index < row_roster_size ? uvec2(state[roster_word(index)], state[roster_word(index) + 1u]) : WIDE_ZERO;
+// For the few tokens with rules of their own. `entry` is as for key_from.
+DEVICE void take_token(INOUT(Digest) digest, uint column, uvec4 entry) {
+    uint key = key_from(one_of_logits(column), column, entry);
+    if (key == 0u) return;
+    float score = score_of(key), best = max(digest.best, score);
+    if (races()) {
+        digest.bound = max(digest.bound, perturbed_bound(score, noise_bits(row_dice(STREAM_DRAW), vocab_start + column).y));
+        digest.mass = digest.mass * relative_weight(digest.best, best) + relative_weight(score, best);
+    }
+    digest.best = best;
 }
 
-DEVICE void prepare_loose(uint index, uvec2 entry) {
-    uint column = entry.x, key = key_from(one_of_logits(column), column, state_quads[tally_word(entry.y) >> 2]);
-    float bound = -HUGE;
-    if (races() && key != 0u)
-        bound = score_of(key) - LN_2 * row_temperature * noise_depth(noise_bits(row_dice(STREAM_DRAW), vocab_start + column).y);
-    write_chunk(chunks + index, key, bound, 1.0f);
+DEVICE void write_chunk(uint chunk, Digest digest) {
+    uint at = scratch_at() + MAXIMA_AT + chunk, stride = chunks + most_loose;
+    scratch[at] = key_of(floatBitsToUint(digest.best));
+    if (!races()) return;
+    scratch[at + stride] = key_of(floatBitsToUint(digest.bound + 32.0f * LN_2 * row_temperature));
+    if (row_has(FLAG_NUCLEUS)) scratch[at + 2u * stride] = floatBitsToUint(digest.mass);
 }
 
-DEVICE void prepare_chunks() {
-    uint chunk = group_x() * WORKGROUP_SIZE + thread_id();
-    float best = -HUGE, bound = -HUGE, mass = 0.0f;
+// Returns whether the chunk held a NaN.
+DEVICE bool prepare_chunk(uint chunk) {
+    Digest digest = empty_digest();
     bool found_nan = false;
     [[dont_unroll]] for (uint done = 0u; done < 1u << chunk_shift; done += PACKS) {
-        uint pack = min(chunk, chunks - 1u) + done * chunks;
+        uint pack = min(chunk, chunks - 1u) + done * chunks, singles = 0u;
         Bitmaps bitmaps = load_bitmaps(pack);
         Values values = load_logits(pack);
         found_nan = drop_nans(values) || found_nan;
-        if (FULL != 0u && row_has(FLAG_RAW_LOGPROBS)) write_raw_sum(values, chunk);
-        apply_rules(values, pack, bitmaps, count_loose() != 0u);
-        float last_best = best;
-        best = largest(values, best);
-        if (races()) {
-            bound = largest_perturbed(values, pack, bound);
-            if (row_has(FLAG_NUCLEUS)) mass = grown_mass(values, mass, last_best, best);
+        if (FULL != 0u) {
+            Rules rules = rules_for(pack, bitmaps, count_loose() != 0u);
+            singles = (rules.touched | rules.marked) & rules.allowed;
+            if (row_has(FLAG_RAW_LOGPROBS)) write_raw_sum(values, chunk);
+            if (row_has(FLAG_GUIDED | FLAG_ROUNDED)) guide_and_round(values, pack);
+            if ((rules.allowed ^ singles) != ALL_BITS) ban_all_but(values, rules.allowed ^ singles);
+        }
+        take_values(digest, values, pack);
+        [[dont_unroll]] for (; singles != 0u; singles &= singles - 1u) {
+            uint column = column_at(pack, lowest_bit(singles));
+            if (column < vocab) take_token(digest, column, NO_ENTRY);
         }
     }
-    if (chunk < chunks) write_chunk(chunk, key_of(floatBitsToUint(best)), bound, mass);
-    uint any_nan = workgroup_max_each(uvec2(uint(found_nan), 0u)).x;
-    if (thread_id() == 0u) scratch[scratch_at() + nans_at + group_x()] = any_nan;
+    if (chunk < chunks) write_chunk(chunk, digest);
+    return found_nan;
+}
+
+// Loose tokens go to the last workgroups first. A small batch has spare ones, which have no chunks.
+DEVICE void prepare_loose() {
+    uint first = (groups_x() - 1u - group_x()) * WORKGROUP_SIZE + thread_id();
+    [[dont_unroll]] for (uint index = first; index < count_loose(); index += groups_x() * WORKGROUP_SIZE) {
+        Digest digest = empty_digest();
+        take_token(digest, state[roster_word(index)], state_quads[tally_word(state[roster_word(index) + 1u]) >> 2]);
+        write_chunk(chunks + index, digest);
+    }
 }
 
 DEVICE void run() {
@@ -1172,17 +1210,12 @@ DEVICE void run() {
     } else {
         await_previous();
     }
-    // Loose tokens go to the last workgroups first. A small batch has spare ones, which have no chunks.
-    uint index = (groups_x() - 1u - group_x()) * WORKGROUP_SIZE + thread_id();
-    uvec2 entry = FULL != 0u ? roster_entry(index) : WIDE_ZERO;
-    if (group_x() * WORKGROUP_SIZE < chunks) prepare_chunks();
-    [[dont_unroll]] while (index < count_loose()) {
-        uint next = index + groups_x() * WORKGROUP_SIZE;
-        uvec2 next_entry = roster_entry(next);
-        prepare_loose(index, entry);
-        index = next;
-        entry = next_entry;
-    }
+    bool has_chunks = group_x() * WORKGROUP_SIZE < chunks, found_nan = false;
+    if (has_chunks) found_nan = prepare_chunk(group_x() * WORKGROUP_SIZE + thread_id());
+    prepare_loose();
+    if (!has_chunks) return;
+    uint any_nan = workgroup_max_each(uvec2(uint(found_nan), 0u)).x;
+    if (thread_id() == 0u) scratch[scratch_at() + nans_at + group_x()] = any_nan;
 }
 
 

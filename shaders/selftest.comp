@@ -71,6 +71,7 @@ void mirror_word(uint at, uint value) {}
 // What cuda.jinja needs for speed, and explains.
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
+uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
 uint scratch_if(bool wanted, uint at, uint offset) { return wanted ? scratch[at + offset] : 0u; }
 
@@ -217,6 +218,20 @@ DEVICE float exact_exp2(float power) {
 }
 DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
+// For z <= 0. Less precise and never 0, but cheap enough for every token of a row.
+DEVICE float short_exp(float z) {
+    float power = max(mul(z, LOG2_E), -125.0f);
+    float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
+    float x = sub(power, sub(shifted, 12582912.0f));
+    float total = 9.582853e-03f;
+    total = add(mul(total, x), 5.5906426e-02f);
+    total = add(mul(total, x), 2.4024099e-01f);
+    total = add(mul(total, x), 6.931242e-01f);
+    total = add(mul(total, x), 1.0e+00f);
+
+    return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
+}
+
 // ln(2^exponent * (1 + x))
 DEVICE float log_of_split(float exponent, float x) {
     float total = 9.0042025e-02f;
@@ -300,8 +315,7 @@ DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : qu
 
 // The same for an index that is not a constant.
 DEVICE uint pick_word(uvec4 quad, uint i) {
-    bool odd = (i & 1u) != 0u;
-    return either((i & 2u) != 0u, either(odd, quad.w, quad.z), either(odd, quad.y, quad.x));
+    return either_if_any(i & 2u, either_if_any(i & 1u, quad.w, quad.z), either_if_any(i & 1u, quad.y, quad.x));
 }
 
 DEVICE float to_uniform(uvec2 bits) {
@@ -529,7 +543,6 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define STATUS_FULL 8u
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
-#define MARK_SPAN 16384u
 #define RECORD_WORDS 96u
 #define CHAIN_AT 64u
 #define HASH_MULTIPLIER 2654435761u

@@ -18,8 +18,9 @@ LOG2_E = F(1.442695)
 LN_2 = F(0.6931472)
 MASS_BITS = 40
 
-# Least-squares fits at Chebyshev nodes, highest power first.
+# Fits at Chebyshev nodes, highest power first.
 EXP2_TERMS = (0.00015461448, 0.0013390867, 0.009618057, 0.05550357, 0.2402265, 0.6931472, 1.0)
+SHORT_EXP2_TERMS = (0.009582853, 0.055906426, 0.24024099, 0.6931242, 1.0)
 LOG1P_TERMS = (
     0.090042025, -0.14257795, 0.1480646, -0.16575047, 0.19973105, -0.2500161, 0.3333366, -0.49999994, 1.0,
 )  # fmt: skip
@@ -51,15 +52,20 @@ def _polynomial(terms: tuple[float, ...], x: Floats) -> Floats:
     return total
 
 
-def exp2(power: Floats) -> Floats:
+def exp2(power: Floats, terms: tuple[float, ...] = EXP2_TERMS) -> Floats:
     """2^power, with the power held within 125 of zero."""
     power = np.minimum(np.maximum(power, F(-125)), F(125))
     whole = np.rint(power)
-    return _from_bits(bits_of(_polynomial(EXP2_TERMS, power - whole)) + (whole.astype(np.int32) << 23))
+    return _from_bits(bits_of(_polynomial(terms, power - whole)) + (whole.astype(np.int32) << 23))
 
 
 def exp(z: Floats) -> Floats:
     return np.where(z < F(-86), F(0), exp2(z * LOG2_E))
+
+
+def short_exp(z: Floats) -> Floats:
+    """For z <= 0. Within 3e-6 of `exp`, and never 0."""
+    return exp2(z * LOG2_E, SHORT_EXP2_TERMS)
 
 
 def split(value: Floats) -> tuple[Floats, Floats]:

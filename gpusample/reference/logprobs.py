@@ -29,9 +29,9 @@ def _raw_total(scores: Floats) -> Floats:
     members = padded.reshape(4, chunks, 8).transpose(0, 2, 1).reshape(32, chunks)
     maxima = members.max(axis=0)
     sums = np.zeros(chunks, F)
-    for weights in exact.exp2((members - maxima) * exact.LOG2_E):
+    for weights in exact.short_exp(members - maxima):
         sums += weights
-    return exact.from_fixed(exact.fixed(sums * exact.exp(maxima - maxima.max())).sum())
+    return exact.from_fixed(exact.fixed(sums * exact.short_exp(maxima - maxima.max())).sum())
 
 
 def _logprobs(z: Floats, total: Floats) -> Floats:
