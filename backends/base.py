@@ -223,6 +223,7 @@ class Queue(ABC):
 class Gpu(Device, ABC):
     limits: Limits
     multiprocessors = 0  # unknown
+    overlaps_launches = False  # a kernel may start while the one before it runs
 
     def __init__(self, info: DeviceInfo) -> None:
         super().__init__(info)

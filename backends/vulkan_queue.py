@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -44,7 +44,7 @@ class VulkanQueue(Queue):
     def __init__(self, device: VulkanDevice) -> None:
         self._device = device
         self._mapped: dict[str, _Mapped] = {}
-        self._recordings: OrderedDict[tuple[Any, ...], Recording] = OrderedDict()
+        self._recordings: dict[tuple[Any, ...], Recording] = {}  # oldest first
 
     def begin(self, inputs: dict[str, Matrix]) -> None:
         self._check_manager()
@@ -99,7 +99,7 @@ class VulkanQueue(Queue):
         self._copy(target.handle, target_start, source.handle, source_start, count)
 
     def load(self, launches: list[Launch]) -> Program:
-        return _Program(self, launches)
+        return partial(self._submit, object(), launches)
 
     def deliver(self, fields: Fields, library: Library, width: int) -> Delivery:
         if 4 * fields.words > self._device.limits.buffer_bytes:
@@ -135,14 +135,14 @@ class VulkanQueue(Queue):
             mapped = self._mapped[name] = _Mapped(tensor, tensor.data())
         return mapped
 
-    def submit(self, key: tuple[Any, ...], launches: list[Launch], handles: list[Any]) -> None:
+    def _submit(self, name: object, launches: list[Launch], handles: list[Any]) -> None:
+        """`name` stands for the launches, which are slow to hash."""
+        key = name, *handles
         recording = self._recordings.get(key)
         if recording is None:
             recording = self._recordings[key] = self._record(launches, handles)
             if len(self._recordings) > _MOST_RECORDINGS:
-                self._recordings.popitem(last=False)
-        else:
-            self._recordings.move_to_end(key)
+                del self._recordings[next(iter(self._recordings))]
         if self._device.collecting:
             self._device.collecting.dispatches += recording.dispatches
         else:
@@ -176,12 +176,4 @@ class VulkanQueue(Queue):
         order.words[:3] = source_start, target_start, count
         named = {"tokens": source, "results": target, "blocks": order.tensor}
         launch = Launch(_COPY, (_COPY_GROUPS if count > 4096 else 1, 1, 1), Scalars())
-        self.submit((launch.grid, target, source), [launch], [named.get(buffer.name) for buffer in BUFFERS])
-
-
-class _Program:
-    def __init__(self, queue: VulkanQueue, launches: list[Launch]) -> None:
-        self._queue, self._launches, self._key = queue, launches, object()
-
-    def __call__(self, handles: list[Any]) -> None:
-        self._queue.submit((self._key, *handles), self._launches, handles)
+        self._submit(launch.grid, [launch], [named.get(buffer.name) for buffer in BUFFERS])

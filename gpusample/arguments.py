@@ -82,6 +82,7 @@ class Option(IntFlag):
     SORTED = auto()
     SUMMARY = auto()  # a later kernel needs finish's summary
     LOGPROBS = auto()
+    SCOUTED = auto()  # finish has a second workgroup for each row
     SCORES = auto()  # expand writes scores, not probabilities
     CLEAR = auto()
     SEARCH = auto()

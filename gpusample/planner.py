@@ -9,7 +9,7 @@ from .arrays import FLOAT_TYPES
 from .backends.base import Gpu, Kernel, Launch
 from .calls import Action, Call, Expansion, Vocabulary
 from .features import PENALTIES, SEARCHES, TALLIED, Features
-from .limits import MAX_DRAFT
+from .limits import MAX_DRAFT, MAX_LOGPROBS
 from .records import bitmap_words, round_up
 from .result import Fields
 
@@ -17,6 +17,7 @@ _BUSY_THREADS = 1 << 16  # enough of prepare's threads to fill a large GPU
 _MOST_CHUNKS = 8192  # more would slow finish down
 _WIDE_ROW, _NARROW_ROW = (512, 2048), (256, 1024)  # a workgroup that finishes a row, and its candidates
 _FEW_ROWS = 32
+_MOST_SCOUTS = 64  # more would only queue behind the rows
 _MOST_LOOSE = 1 << 14
 _SPARE_LOOSE = 512  # for biases and stop tokens
 _LOOP_BOUND_VOCABULARY = 1 << 18  # above it, lavapipe's loop limit calls for the widest workgroup
@@ -39,6 +40,7 @@ class Planner:
         limits, vocab_size = device.limits, vocabulary.size
         self.limits, self.vocabulary, self._plan = limits, vocabulary, plan
         self.crowd = device.multiprocessors  # more rows than this cannot all finish at once
+        self.overlaps_launches = device.overlaps_launches
         roomy = limits.shared_bytes >= 32 << 10
         self.capacity = 2048 if roomy else 1024
         self._widest = min(limits.workgroup, 1024)
@@ -114,6 +116,9 @@ class Plan:
             self._measured = call.expansion == Expansion.PROBS or "draft_probs" in call.inputs
             self._race = features.race and not (sort or self._measured or call.expansion)
             self._raw = "raw" in features.logprob_modes
+            self._scouts = (
+                self._raw and not kernels.overlaps_launches and rows * call.positions <= _MOST_SCOUTS
+            )
             self._searched = longest + MAX_DRAFT if features.scoring & SEARCHES else 0
             self._marks = bool(self._searched or (features.scoring & PENALTIES and call.positions > 1))
             counted = longest if features.scoring & PENALTIES else 0
@@ -139,7 +144,7 @@ class Plan:
         sorted_words = 2 * round_up(vocab_size, self._kernels.capacity) * self._sort
         sizes = {
             "nans_at": -(-chunks // PREPARE_WORKGROUP),
-            "raw_at": 2 * chunks * self._raw,
+            "raw_at": 2 * chunks * self._raw + (4 + 2 * MAX_LOGPROBS) * self._scouts,
             "marks_at": (bitmap_words(vocab_size) + 4 + (2 << marked.bit_length())) * self._marks,
             "sorted_at": sorted_words,
             "merged_at": sorted_words,
@@ -192,6 +197,7 @@ class Plan:
             Option.SORTED: self._sort,
             Option.SUMMARY: not fused or features.logprob_modes or call.expansion,
             Option.LOGPROBS: features.logprob_modes,
+            Option.SCOUTED: self._scouts,
             Option.SCORES: call.expansion == Expansion.SCORES,
         }
         options = (
@@ -223,8 +229,8 @@ class Plan:
                 run_length *= 2
         few_candidates = features.candidates <= _NARROW_ROW[1] // 4 and not self._race
         crowded = few_candidates and 0 < kernels.crowd < rows * call.positions
-        finish = kernels.per_row("finish", full or "draft_probs" in call.inputs, crowded)
-        launch(finish, 1, run_length=kernels.capacity)
+        finish = kernels.per_row("finish", full or self._scouts or "draft_probs" in call.inputs, crowded)
+        launch(finish, 1 + self._scouts, run_length=kernels.capacity)
         if features.logprob_modes:
             launch(kernels.per_row("logprobs", full and processed, crowded), 1)
         if call.expansion:

@@ -507,9 +507,10 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define OPTION_SORTED 1024u
 #define OPTION_SUMMARY 2048u
 #define OPTION_LOGPROBS 4096u
-#define OPTION_SCORES 8192u
-#define OPTION_CLEAR 16384u
-#define OPTION_SEARCH 32768u
+#define OPTION_SCOUTED 8192u
+#define OPTION_SCORES 16384u
+#define OPTION_CLEAR 32768u
+#define OPTION_SEARCH 65536u
 #define SUMMARY_TOKEN 0u
 #define SUMMARY_STATUS 1u
 #define SUMMARY_PASSED 2u
@@ -629,12 +630,20 @@ DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at(
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 
-// A collective, which must come before any use of the row_ fields. Only the host writes what it reads,
-// so it need not await the previous kernel.
-DEVICE void open_row() {
+// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
+DEVICE uint find_row() {
     veil = 0u;
     block = blocks[blocks_at + group_y()];
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
+    return thread_id() < RECORD_WORDS ? state[block + thread_id()] : 0u;
+}
+
+// Needs a barrier after it, before any use of the row_ fields.
+DEVICE void share_record(uint word) {
+    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+}
+
+DEVICE void open_row() {
+    share_record(find_row());
     barrier();
 }
 
@@ -824,13 +833,15 @@ DEVICE Values load_logits(uint pack) {
             UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
         }
     }
-    UNROLL for (uint j = 0u; j < PACKS; j++) {
-        if (aligned && pack + j * chunks < whole_packs) continue;
-        UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
-            uint column = column_at(pack, i), at = row + column;
-            uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
-            if (column < vocab) word = halves ? logits_half(at) : logits[at];
-            values.bits[i] = halves ? word << 16 : word;
+    if (!aligned || pack + (PACKS - 1u) * chunks >= whole_packs) {
+        UNROLL for (uint j = 0u; j < PACKS; j++) {
+            if (aligned && pack + j * chunks < whole_packs) continue;
+            UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
+                uint column = column_at(pack, i), at = row + column;
+                uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
+                if (column < vocab) word = halves ? logits_half(at) : logits[at];
+                values.bits[i] = halves ? word << 16 : word;
+            }
         }
     }
     if (logit_type() == FLOAT16) {
@@ -863,13 +874,15 @@ DEVICE Values load_unconditional(uint pack) {
             UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
         }
     }
-    UNROLL for (uint j = 0u; j < PACKS; j++) {
-        if (aligned && pack + j * chunks < whole_packs) continue;
-        UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
-            uint column = column_at(pack, i), at = row + column;
-            uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
-            if (column < vocab) word = halves ? unconditional_half(at) : unconditional[at];
-            values.bits[i] = halves ? word << 16 : word;
+    if (!aligned || pack + (PACKS - 1u) * chunks >= whole_packs) {
+        UNROLL for (uint j = 0u; j < PACKS; j++) {
+            if (aligned && pack + j * chunks < whole_packs) continue;
+            UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
+                uint column = column_at(pack, i), at = row + column;
+                uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
+                if (column < vocab) word = halves ? unconditional_half(at) : unconditional[at];
+                values.bits[i] = halves ? word << 16 : word;
+            }
         }
     }
     if (logit_type() == FLOAT16) {

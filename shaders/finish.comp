@@ -507,9 +507,10 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define OPTION_SORTED 1024u
 #define OPTION_SUMMARY 2048u
 #define OPTION_LOGPROBS 4096u
-#define OPTION_SCORES 8192u
-#define OPTION_CLEAR 16384u
-#define OPTION_SEARCH 32768u
+#define OPTION_SCOUTED 8192u
+#define OPTION_SCORES 16384u
+#define OPTION_CLEAR 32768u
+#define OPTION_SEARCH 65536u
 #define SUMMARY_TOKEN 0u
 #define SUMMARY_STATUS 1u
 #define SUMMARY_PASSED 2u
@@ -629,12 +630,20 @@ DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at(
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 
-// A collective, which must come before any use of the row_ fields. Only the host writes what it reads,
-// so it need not await the previous kernel.
-DEVICE void open_row() {
+// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
+DEVICE uint find_row() {
     veil = 0u;
     block = blocks[blocks_at + group_y()];
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
+    return thread_id() < RECORD_WORDS ? state[block + thread_id()] : 0u;
+}
+
+// Needs a barrier after it, before any use of the row_ fields.
+DEVICE void share_record(uint word) {
+    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+}
+
+DEVICE void open_row() {
+    share_record(find_row());
     barrier();
 }
 
@@ -824,13 +833,15 @@ DEVICE Values load_logits(uint pack) {
             UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
         }
     }
-    UNROLL for (uint j = 0u; j < PACKS; j++) {
-        if (aligned && pack + j * chunks < whole_packs) continue;
-        UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
-            uint column = column_at(pack, i), at = row + column;
-            uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
-            if (column < vocab) word = halves ? logits_half(at) : logits[at];
-            values.bits[i] = halves ? word << 16 : word;
+    if (!aligned || pack + (PACKS - 1u) * chunks >= whole_packs) {
+        UNROLL for (uint j = 0u; j < PACKS; j++) {
+            if (aligned && pack + j * chunks < whole_packs) continue;
+            UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
+                uint column = column_at(pack, i), at = row + column;
+                uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
+                if (column < vocab) word = halves ? logits_half(at) : logits[at];
+                values.bits[i] = halves ? word << 16 : word;
+            }
         }
     }
     if (logit_type() == FLOAT16) {
@@ -863,13 +874,15 @@ DEVICE Values load_unconditional(uint pack) {
             UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
         }
     }
-    UNROLL for (uint j = 0u; j < PACKS; j++) {
-        if (aligned && pack + j * chunks < whole_packs) continue;
-        UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
-            uint column = column_at(pack, i), at = row + column;
-            uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
-            if (column < vocab) word = halves ? unconditional_half(at) : unconditional[at];
-            values.bits[i] = halves ? word << 16 : word;
+    if (!aligned || pack + (PACKS - 1u) * chunks >= whole_packs) {
+        UNROLL for (uint j = 0u; j < PACKS; j++) {
+            if (aligned && pack + j * chunks < whole_packs) continue;
+            UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
+                uint column = column_at(pack, i), at = row + column;
+                uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
+                if (column < vocab) word = halves ? unconditional_half(at) : unconditional[at];
+                values.bits[i] = halves ? word << 16 : word;
+            }
         }
     }
     if (logit_type() == FLOAT16) {
@@ -2293,6 +2306,62 @@ DEVICE uvec2 race(OwnWords bounds, uint top_bound) {
     }
     return WIDE_ZERO;
 }
+// What raw logprobs need before the drawn token is known: the row's total, and its first ranks. Every function
+// is a collective.
+
+#define MAX_LOGPROBS 256u
+#define LIKELY_RANKS 32u  // the drawn token is mostly among them
+
+DEVICE uint wanted_ranks() { return max(row_logprobs, LIKELY_RANKS); }
+
+// Makes the logits as read the survivors, and returns their total. It mirrors gpusample/reference/logprobs.py.
+DEVICE float open_raw_row() {
+    open_source(true, false, 0u);
+    own_best = own_maximum(first_words(maxima));
+    keep_everything(workgroup_max_each(uvec2(own_best, 0u)).x);
+    uvec2 mass = WIDE_ZERO;
+    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += LOT_SPAN) {
+        ChunkWords key_words = chunk_words(maxima, first_chunk);
+        ChunkWords sum_words = chunk_words(maxima + chunks, first_chunk);
+        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+            uint key = key_words.word[turn];
+            uint sum = sum_words.word[turn];
+            float weight = short_exp(sub(score_of(max(key, ordered(-HUGE))), score_of(best_key)));
+            mass = wide_add(mass, to_fixed(mul(uintBitsToFloat(sum), weight)));
+        }
+    }
+    return from_fixed(workgroup_sum(mass));
+}
+
+// A quad of (best key, total, count, unused), then the ranks.
+DEVICE uint scouted_quad() { return scratch_at() + raw_at + 2u * chunks >> 2; }
+
+// Where launches cannot overlap, this runs beside finish, and saves the logprobs kernel most of its work.
+DEVICE void scout() {
+    open_row();
+    await_previous();
+    if (!row_has(FLAG_RAW_LOGPROBS)) return;
+    float total = open_raw_row();
+    if (best_key != 0u) narrow(own_maxima(), down_to(bound_for_count(wanted_ranks())), false);
+    uint count = min(ranked_count, MAX_LOGPROBS), i = 2u * thread_id();
+    if (i == 0u) scratch_quads[scouted_quad()] = uvec4(best_key, floatBitsToUint(total), count, 0u);
+    if (i < count)
+        scratch_quads[scouted_quad() + 1u + thread_id()] = uvec4(candidate(i).x, candidate(i).y, candidate(i + 1u).x, candidate(i + 1u).y);
+}
+
+// Takes over from the scout. Returns the total, or 0 if the scout has too few ranks.
+DEVICE float resume_scouted() {
+    uvec4 head = scratch_quads[scouted_quad()];
+    if (thread_id() < MAX_LOGPROBS) candidates[thread_id()] = scratch_pair(2u * (scouted_quad() + 1u) + thread_id());
+    barrier();
+    if (head.z < max(row_logprobs, 1u)) return 0.0f;
+    open_source(true, false, 0u);
+    keep_everything(head.x);
+    own_best = head.x;  // too high, which costs a listing only time
+    ranked_count = head.z;
+    ranked_last = candidate(ranked_count - 1u);
+    return uintBitsToFloat(head.y);
+}
 // Writing results. gpusample/result.py has their layout.
 
 DEVICE uint result_row() { return first_row + group_y(); }
@@ -2324,7 +2393,8 @@ DEVICE void pad_logprobs(uint position) {
     if (thread_id() == 0u) write_logprob(position, MINUS_INFINITY_BITS, ALL_BITS);
     [[dont_unroll]] for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) write_top(position, i, NO_TOKEN, MINUS_INFINITY_BITS);
 }
-// One workgroup per row runs the filters and draws. For a plain step it also pushes the token.
+// One workgroup per row runs the filters and draws. For a plain step it also pushes the token. A second
+// workgroup, if there is one, scouts for the logprobs kernel.
 
 #define FEW_CANDIDATES 256u
 
@@ -2357,40 +2427,42 @@ DEVICE void narrow_for_first_filter(OwnWords own) {
 // The row's best key and largest race bound. `own` has a racing row's bounds, and any other's maxima.
 struct Prepared { uint best; uint bound; OwnWords own; bool has_nan; };
 
-// A collective, which reads prepare's output and the row's progress in one round of loads.
-DEVICE Prepared await_prepared(bool racing) {
+DEVICE bool may_race() { return has_option(OPTION_RACE) && row_has(FLAG_RACES); }
+
+// A collective, which reads the row's record and progress, and prepare's output, in one round of loads.
+DEVICE Prepared await_prepared() {
+    uint record_word = find_row();
     await_progress();
     release_next();
     open_source(false, has_option(OPTION_SORTED), count_loose());
     uint nans = thread_id() * PREPARE_WORKGROUP < chunks ? scratch[scratch_at() + nans_at + thread_id()] : 0u;
     Prepared prepared;
     prepared.own = first_words(maxima);
-    uint own_bound = 0u;
-    if (racing) {
-        OwnWords bounds = first_words(race_bounds());
-        own_best = own_maximum(prepared.own);
-        own_bound = own_maximum(bounds);
-        prepared.own = bounds;
-    } else {
-        own_best = own_maximum(prepared.own);
+    OwnWords bounds = prepared.own;
+    if (has_option(OPTION_RACE)) {
+        bounds = first_words(race_bounds());
+        bounds.most = own_maximum(bounds);
     }
-    prepared.own.most = racing ? own_bound : own_best;
+    prepared.own.most = own_best = own_maximum(prepared.own);
     [[dont_unroll]] for (uint i = thread_id() + WORKGROUP_SIZE; i * PREPARE_WORKGROUP < chunks; i += WORKGROUP_SIZE)
         nans |= scratch[scratch_at() + nans_at + i];
 
     // Through shared memory, the progress becomes the same for all threads in the compiler's eyes too.
     if (thread_id() == 0u) shared_progress = progress;
-    // No key is this large, so the flag rides along with a bound that only rows without NaN use.
-    uvec2 top = workgroup_max_each(uvec2(own_best, nans != 0u ? ALL_BITS : own_bound));
+    share_record(record_word);
+    // The flag rides along with the bound, which a row without a race leaves as garbage.
+    uvec2 top = workgroup_max_each(uvec2(own_best, nans != 0u ? ALL_BITS : min(bounds.most, ALL_BITS - 1u)));
     progress = shared_progress;
     chunk_count = chunks + count_loose();
     prepared.best = top.x;
     prepared.has_nan = top.y == ALL_BITS;
-    prepared.bound = prepared.has_nan ? workgroup_max_each(uvec2(own_bound, 0u)).x : top.y;
+    prepared.bound = prepared.has_nan ? workgroup_max_each(uvec2(bounds.most, 0u)).x : top.y;
+    if (may_race()) prepared.own = bounds;
     return prepared;
 }
 
-DEVICE void decide(INOUT(Outcome) outcome, Prepared prepared, bool measured, bool racing) {
+DEVICE void decide(INOUT(Outcome) outcome, Prepared prepared) {
+    bool measured = has_option(OPTION_MEASURED) || row_has(FLAG_PROCESSED_LOGPROBS), racing = may_race();
     if (prepared.has_nan) outcome.status = STATUS_NAN;
     if (FULL != 0u && prepared.best == 0u && holding) {
         release_stops();
@@ -2460,14 +2532,15 @@ DEVICE void run() {
     open_workgroup();
     clear_counters();
     clear_histogram();
-    open_row();
+    if (FULL != 0u && group_x() != 0u) {
+        scout();
+        return;
+    }
     keep_everything(0u);
     totals = no_totals();
     centre = 0.0f;
     everyone = 0u;
-    bool measured = has_option(OPTION_MEASURED) || row_has(FLAG_PROCESSED_LOGPROBS);
-    bool racing = has_option(OPTION_RACE) && row_has(FLAG_RACES) && !measured;
-    Prepared prepared = await_prepared(racing);
+    Prepared prepared = await_prepared();
     hold_stops_if_early();
 
     Outcome outcome;
@@ -2476,7 +2549,7 @@ DEVICE void run() {
     outcome.key = 0u;
     outcome.passed = false;
     if (row_has(FLAG_LIVE) && row_stopped == 0u) {
-        if (history_length() < row_capacity) decide(outcome, prepared, measured, racing);
+        if (history_length() < row_capacity) decide(outcome, prepared);
         else outcome.status = STATUS_FULL;
     }
     if (thread_id() != 0u) return;

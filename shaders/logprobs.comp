@@ -507,9 +507,10 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define OPTION_SORTED 1024u
 #define OPTION_SUMMARY 2048u
 #define OPTION_LOGPROBS 4096u
-#define OPTION_SCORES 8192u
-#define OPTION_CLEAR 16384u
-#define OPTION_SEARCH 32768u
+#define OPTION_SCOUTED 8192u
+#define OPTION_SCORES 16384u
+#define OPTION_CLEAR 32768u
+#define OPTION_SEARCH 65536u
 #define SUMMARY_TOKEN 0u
 #define SUMMARY_STATUS 1u
 #define SUMMARY_PASSED 2u
@@ -629,12 +630,20 @@ DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at(
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 
-// A collective, which must come before any use of the row_ fields. Only the host writes what it reads,
-// so it need not await the previous kernel.
-DEVICE void open_row() {
+// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
+DEVICE uint find_row() {
     veil = 0u;
     block = blocks[blocks_at + group_y()];
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
+    return thread_id() < RECORD_WORDS ? state[block + thread_id()] : 0u;
+}
+
+// Needs a barrier after it, before any use of the row_ fields.
+DEVICE void share_record(uint word) {
+    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+}
+
+DEVICE void open_row() {
+    share_record(find_row());
     barrier();
 }
 
@@ -824,13 +833,15 @@ DEVICE Values load_logits(uint pack) {
             UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
         }
     }
-    UNROLL for (uint j = 0u; j < PACKS; j++) {
-        if (aligned && pack + j * chunks < whole_packs) continue;
-        UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
-            uint column = column_at(pack, i), at = row + column;
-            uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
-            if (column < vocab) word = halves ? logits_half(at) : logits[at];
-            values.bits[i] = halves ? word << 16 : word;
+    if (!aligned || pack + (PACKS - 1u) * chunks >= whole_packs) {
+        UNROLL for (uint j = 0u; j < PACKS; j++) {
+            if (aligned && pack + j * chunks < whole_packs) continue;
+            UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
+                uint column = column_at(pack, i), at = row + column;
+                uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
+                if (column < vocab) word = halves ? logits_half(at) : logits[at];
+                values.bits[i] = halves ? word << 16 : word;
+            }
         }
     }
     if (logit_type() == FLOAT16) {
@@ -863,13 +874,15 @@ DEVICE Values load_unconditional(uint pack) {
             UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
         }
     }
-    UNROLL for (uint j = 0u; j < PACKS; j++) {
-        if (aligned && pack + j * chunks < whole_packs) continue;
-        UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
-            uint column = column_at(pack, i), at = row + column;
-            uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
-            if (column < vocab) word = halves ? unconditional_half(at) : unconditional[at];
-            values.bits[i] = halves ? word << 16 : word;
+    if (!aligned || pack + (PACKS - 1u) * chunks >= whole_packs) {
+        UNROLL for (uint j = 0u; j < PACKS; j++) {
+            if (aligned && pack + j * chunks < whole_packs) continue;
+            UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
+                uint column = column_at(pack, i), at = row + column;
+                uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
+                if (column < vocab) word = halves ? unconditional_half(at) : unconditional[at];
+                values.bits[i] = halves ? word << 16 : word;
+            }
         }
     }
     if (logit_type() == FLOAT16) {
@@ -1790,6 +1803,62 @@ DEVICE uvec2 reach_of(Cut cut) {
     if (cut.order == BY_NEARNESS || is_ranked(kept.last)) return kept.last;
     return wide_max(kept.last, down_to(cut.by_mass ? bound_for_mass(cut.target) : bound_for_count(cut.target.x)));
 }
+// What raw logprobs need before the drawn token is known: the row's total, and its first ranks. Every function
+// is a collective.
+
+#define MAX_LOGPROBS 256u
+#define LIKELY_RANKS 32u  // the drawn token is mostly among them
+
+DEVICE uint wanted_ranks() { return max(row_logprobs, LIKELY_RANKS); }
+
+// Makes the logits as read the survivors, and returns their total. It mirrors gpusample/reference/logprobs.py.
+DEVICE float open_raw_row() {
+    open_source(true, false, 0u);
+    own_best = own_maximum(first_words(maxima));
+    keep_everything(workgroup_max_each(uvec2(own_best, 0u)).x);
+    uvec2 mass = WIDE_ZERO;
+    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += LOT_SPAN) {
+        ChunkWords key_words = chunk_words(maxima, first_chunk);
+        ChunkWords sum_words = chunk_words(maxima + chunks, first_chunk);
+        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+            uint key = key_words.word[turn];
+            uint sum = sum_words.word[turn];
+            float weight = short_exp(sub(score_of(max(key, ordered(-HUGE))), score_of(best_key)));
+            mass = wide_add(mass, to_fixed(mul(uintBitsToFloat(sum), weight)));
+        }
+    }
+    return from_fixed(workgroup_sum(mass));
+}
+
+// A quad of (best key, total, count, unused), then the ranks.
+DEVICE uint scouted_quad() { return scratch_at() + raw_at + 2u * chunks >> 2; }
+
+// Where launches cannot overlap, this runs beside finish, and saves the logprobs kernel most of its work.
+DEVICE void scout() {
+    open_row();
+    await_previous();
+    if (!row_has(FLAG_RAW_LOGPROBS)) return;
+    float total = open_raw_row();
+    if (best_key != 0u) narrow(own_maxima(), down_to(bound_for_count(wanted_ranks())), false);
+    uint count = min(ranked_count, MAX_LOGPROBS), i = 2u * thread_id();
+    if (i == 0u) scratch_quads[scouted_quad()] = uvec4(best_key, floatBitsToUint(total), count, 0u);
+    if (i < count)
+        scratch_quads[scouted_quad() + 1u + thread_id()] = uvec4(candidate(i).x, candidate(i).y, candidate(i + 1u).x, candidate(i + 1u).y);
+}
+
+// Takes over from the scout. Returns the total, or 0 if the scout has too few ranks.
+DEVICE float resume_scouted() {
+    uvec4 head = scratch_quads[scouted_quad()];
+    if (thread_id() < MAX_LOGPROBS) candidates[thread_id()] = scratch_pair(2u * (scouted_quad() + 1u) + thread_id());
+    barrier();
+    if (head.z < max(row_logprobs, 1u)) return 0.0f;
+    open_source(true, false, 0u);
+    keep_everything(head.x);
+    own_best = head.x;  // too high, which costs a listing only time
+    ranked_count = head.z;
+    ranked_last = candidate(ranked_count - 1u);
+    return uintBitsToFloat(head.y);
+}
 // Writing results. gpusample/result.py has their layout.
 
 DEVICE uint result_row() { return first_row + group_y(); }
@@ -1823,23 +1892,6 @@ DEVICE void pad_logprobs(uint position) {
 }
 // One workgroup per row reports on the token that finish drew. It mirrors gpusample/reference/logprobs.py.
 
-#define LIKELY_RANKS 32u  // gathered ahead, since the drawn token is mostly among them
-
-DEVICE float raw_total() {
-    uvec2 mass = WIDE_ZERO;
-    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += LOT_SPAN) {
-        ChunkWords key_words = chunk_words(maxima, first_chunk);
-        ChunkWords sum_words = chunk_words(maxima + chunks, first_chunk);
-        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-            uint key = key_words.word[turn];
-            uint sum = sum_words.word[turn];
-            float weight = short_exp(sub(score_of(either(key != 0u, key, best_key)), score_of(best_key)));
-            mass = wide_add(mass, to_fixed(either_float(key != 0u, mul(uintBitsToFloat(sum), weight), 0.0f)));
-        }
-    }
-    return from_fixed(workgroup_sum(mass));
-}
-
 DEVICE uint logprob_bits(uint key, float log_total) {
     float z = z_of(key);
     return z <= -LARGEST_SCORE ? MINUS_INFINITY_BITS : floatBitsToUint(saturate(sub(z, log_total)));
@@ -1855,6 +1907,22 @@ DEVICE void gather_first(uint count) {
         if (ranked_count >= count) return;
         if (attempt == 0u) last = wide_max(kept.last, workgroup_cut(cut));
     }
+}
+
+// Makes the candidates the first ranks, and returns the total.
+DEVICE float survey(bool raw) {
+    float total = raw && has_option(OPTION_SCOUTED) ? resume_scouted() : 0.0f;
+    if (total != 0.0f) return total;
+    if (raw) {
+        total = open_raw_row();
+    } else {
+        open_source(false, false, summary(SUMMARY_LOOSE));
+        own_best = own_maximum(first_words(maxima));
+        resume_survivors();
+        total = uintBitsToFloat(summary(SUMMARY_TOTAL));
+    }
+    if (best_key != 0u) gather_first(wanted_ranks());
+    return total;
 }
 
 DEVICE void report_top(float log_total) {
@@ -1888,21 +1956,10 @@ DEVICE void run() {
     // Raw logprobs need only prepare's output until the token itself is wanted, so they overlap finish.
     bool raw = row_has(FLAG_RAW_LOGPROBS), asked = row_has(FLAG_RAW_LOGPROBS | FLAG_PROCESSED_LOGPROBS);
     float log_total = 0.0f;
-    if (!raw) {
-        await_progress();
-        asked = asked && summary(SUMMARY_WINNER_KEY) != 0u;
-    }
-    open_source(raw, false, raw ? 0u : summary(SUMMARY_LOOSE));
+    if (!raw || has_option(OPTION_SCOUTED)) await_progress();
+    if (!raw) asked = asked && summary(SUMMARY_WINNER_KEY) != 0u;
     if (asked) {
-        own_best = own_maximum(first_words(maxima));
-        if (raw) {
-            keep_everything(workgroup_max_each(uvec2(own_best, 0u)).x);
-            log_total = exact_log(raw_total());
-        } else {
-            resume_survivors();
-            log_total = exact_log(uintBitsToFloat(summary(SUMMARY_TOTAL)));
-        }
-        if (best_key != 0u) gather_first(max(row_logprobs, LIKELY_RANKS));
+        log_total = exact_log(survey(raw));
         report_top(log_total);
     }
     await_previous();

@@ -506,9 +506,10 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define OPTION_SORTED 1024u
 #define OPTION_SUMMARY 2048u
 #define OPTION_LOGPROBS 4096u
-#define OPTION_SCORES 8192u
-#define OPTION_CLEAR 16384u
-#define OPTION_SEARCH 32768u
+#define OPTION_SCOUTED 8192u
+#define OPTION_SCORES 16384u
+#define OPTION_CLEAR 32768u
+#define OPTION_SEARCH 65536u
 #define SUMMARY_TOKEN 0u
 #define SUMMARY_STATUS 1u
 #define SUMMARY_PASSED 2u
@@ -628,12 +629,20 @@ DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at(
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 
-// A collective, which must come before any use of the row_ fields. Only the host writes what it reads,
-// so it need not await the previous kernel.
-DEVICE void open_row() {
+// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
+DEVICE uint find_row() {
     veil = 0u;
     block = blocks[blocks_at + group_y()];
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
+    return thread_id() < RECORD_WORDS ? state[block + thread_id()] : 0u;
+}
+
+// Needs a barrier after it, before any use of the row_ fields.
+DEVICE void share_record(uint word) {
+    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+}
+
+DEVICE void open_row() {
+    share_record(find_row());
     barrier();
 }
 
@@ -774,7 +783,7 @@ DEVICE uint mark_of(uint column) {
 
 #define MAX_MATCH 256u
 #define MARK_PLACES 32u
-#define PLACES_AT_ONCE 16u
+#define QUADS_AT_ONCE 4u
 
 SHARED uint suffix[MAX_MATCH];  // last token first
 uint table_bits;
@@ -797,22 +806,21 @@ DEVICE bool is_breaker(uint token) { return is_listed(token, row_breakers_at, ro
 DEVICE uint token_back(uint back) { return back < min(history_length(), MAX_MATCH) ? token_at(history_length() - 1u - back) : NO_TOKEN; }
 DEVICE uint searched_places() { return row_ngram != 0u ? history_length() : min(history_length(), row_dry_window); }
 
-DEVICE uint own_place(uint i) {
-    return history_length() - searched_places() + (group_x() * MARK_PLACES + i) * WORKGROUP_SIZE + thread_id();
+DEVICE uint own_quad(uint i) {
+    return (history_length() - searched_places() >> 2) + (group_x() * (MARK_PLACES / 4u) + i) * WORKGROUP_SIZE + thread_id();
 }
 
-// A bit for each of this thread's places that can end a match. Few follow the history's last token.
+// A bit for each of this thread's places that may hold the history's last token. Few do. Drafts are not stored,
+// so they all may; and an n-gram of one token needs no match.
 DEVICE uint promising_places(uint last_token) {
-    uint promising = 0u;
-    [[dont_unroll]] for (uint first = 0u; first < MARK_PLACES && own_place(first) < history_length(); first += PLACES_AT_ONCE) {
-        uint lot = 0u;
-        UNROLL for (uint i = 0u; i < PLACES_AT_ONCE; i++) {
-            uint place = own_place(first + i);
-            bool follows = stored_token(min(place - 1u, min(row_length, row_capacity - 1u))) == last_token;
-            bool present = place < history_length(), drafted = place > row_length, every_place = row_ngram == 1u;
-            lot |= either(present && (follows || drafted || every_place), 1u << i, 0u);
+    uint promising = 0u, sure_from = row_ngram == 1u ? 0u : draft_index() != 0u ? row_length >> 2 : ALL_BITS;
+    [[dont_unroll]] for (uint first = 0u; 4u * first < MARK_PLACES && 4u * own_quad(first) < history_length(); first += QUADS_AT_ONCE) {
+        UNROLL for (uint i = 0u; i < QUADS_AT_ONCE; i++) {
+            uint quad = own_quad(first + i), bits = either(quad >= sure_from, 15u, 0u);
+            uvec4 stored = state_quads[(block + row_history_at >> 2) + (min(4u * quad, max(row_length, 1u) - 1u) >> 2)];
+            UNROLL for (uint j = 0u; j < 4u; j++) bits |= either(word_of(stored, j) == last_token, 1u << j, 0u);
+            promising |= either(4u * quad < history_length(), bits, 0u) << 4u * (first + i);
         }
-        promising |= lot << first;
     }
     return promising;
 }
@@ -840,7 +848,10 @@ DEVICE void examine(uint place, uint unbroken) {
 
 DEVICE void search_history(uint promising, uint unbroken) {
     if (row_ngram == 0u && unbroken < row_dry_allowed) return;
-    [[dont_unroll]] for (; promising != 0u; promising &= promising - 1u) examine(own_place(lowest_bit(promising)), unbroken);
+    [[dont_unroll]] for (; promising != 0u; promising &= promising - 1u) {
+        uint bit = lowest_bit(promising), place = 4u * own_quad(bit >> 2) + (bit & 3u) + uint(row_ngram != 1u);
+        if (place < history_length()) examine(place, unbroken);
+    }
 }
 
 DEVICE void clear_words(uint begin, uint end, uint worker, uint workers) {

@@ -506,9 +506,10 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define OPTION_SORTED 1024u
 #define OPTION_SUMMARY 2048u
 #define OPTION_LOGPROBS 4096u
-#define OPTION_SCORES 8192u
-#define OPTION_CLEAR 16384u
-#define OPTION_SEARCH 32768u
+#define OPTION_SCOUTED 8192u
+#define OPTION_SCORES 16384u
+#define OPTION_CLEAR 32768u
+#define OPTION_SEARCH 65536u
 #define SUMMARY_TOKEN 0u
 #define SUMMARY_STATUS 1u
 #define SUMMARY_PASSED 2u
@@ -628,12 +629,20 @@ DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at(
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 
-// A collective, which must come before any use of the row_ fields. Only the host writes what it reads,
-// so it need not await the previous kernel.
-DEVICE void open_row() {
+// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
+DEVICE uint find_row() {
     veil = 0u;
     block = blocks[blocks_at + group_y()];
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = state[block + thread_id()];
+    return thread_id() < RECORD_WORDS ? state[block + thread_id()] : 0u;
+}
+
+// Needs a barrier after it, before any use of the row_ fields.
+DEVICE void share_record(uint word) {
+    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+}
+
+DEVICE void open_row() {
+    share_record(find_row());
     barrier();
 }
 

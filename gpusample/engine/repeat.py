@@ -51,5 +51,6 @@ class Repeat:
         if (delivery := self._delivery) is None:
             delivery = queue.deliver(self._fields, library, 0)
             self._delivery = delivery if delivery.reusable else None
-        self._program([*handles, *delivery.bind(0, matrix.rows)])
+            handles[-3:] = delivery.bind(0, matrix.rows)
+        self._program(handles)
         return delivery.output()

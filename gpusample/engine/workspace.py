@@ -149,7 +149,7 @@ class Workspace:
 
     def ready(self, call: Call, piece: Piece, state: Any) -> Ready:
         staging = self._buffers["logits"] if call.inputs["logits"].address is None else None
-        handles = [None] * len(INPUTS) + self._own_handles(state)
+        handles = [None] * len(INPUTS) + self._own_handles(state) + [None] * 3
         return Ready(piece.program, handles, staging, self._vocab_size)
 
     def _own_handles(self, state: Any) -> list[Any]:
