@@ -81,7 +81,7 @@ def _reference(cell: Cell, row: int) -> list[int]:
     return _references[key]
 
 
-def wall_time(call: Callable[[_Input], object], sets: Sequence[_Input], seconds: float = 0.02) -> float:
+def wall_time(call: Callable[[_Input], object], sets: Sequence[_Input], seconds: float = 0.05) -> float:
     """Median µs of a call that waits for its own result, over at least 9 calls."""
     times: list[float] = []
     end = time.perf_counter() + seconds

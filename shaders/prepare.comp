@@ -72,6 +72,7 @@ void mirror_word(uint at, uint value) {}
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
+uvec4 streamed(uvec4 quad) { return quad; }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
 uint scratch_if(bool wanted, uint at, uint offset) { return wanted ? scratch[at + offset] : 0u; }
 
@@ -815,6 +816,9 @@ DEVICE uint one_of_logits(uint column) {
     return either(logit_type() == FLOAT16, widen_half(bits & 0xffffu), bits << (logit_type() & 2u) * 8u);
 }
 
+// Only prepare holds several packs, and it reads each once.
+DEVICE uvec4 quad_of_logits(uint at) { return PACKS > 1u ? streamed(logits_quads[at]) : logits_quads[at]; }
+
 DEVICE Values load_logits(uint pack) {
     Values values;
     bool halves = logit_type() != FLOAT32;
@@ -824,12 +828,12 @@ DEVICE Values load_logits(uint pack) {
     // No branch lies between these loads, so all are in flight at once. The row's edge is mended below.
     if (aligned && halves) {
         UNROLL for (uint j = 0u; j < PACKS; j++) {
-            uvec4 quad = logits_quads[(row >> 3) + min(pack + j * chunks, whole_packs - 1u)];
+            uvec4 quad = quad_of_logits((row >> 3) + min(pack + j * chunks, whole_packs - 1u));
             UNROLL for (uint i = 0u; i < PACK; i++) values.bits[j * PACK + i] = half_of(word_of(quad, i >> 1), i);
         }
     } else if (aligned) {
         UNROLL for (uint j = 0u; j < 2u * PACKS; j++) {
-            uvec4 quad = logits_quads[(row >> 2) + 2u * min(pack + (j >> 1) * chunks, whole_packs - 1u) + (j & 1u)];
+            uvec4 quad = quad_of_logits((row >> 2) + 2u * min(pack + (j >> 1) * chunks, whole_packs - 1u) + (j & 1u));
             UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
         }
     }
@@ -856,6 +860,9 @@ DEVICE uint one_of_unconditional(uint column) {
     return either(logit_type() == FLOAT16, widen_half(bits & 0xffffu), bits << (logit_type() & 2u) * 8u);
 }
 
+// Only prepare holds several packs, and it reads each once.
+DEVICE uvec4 quad_of_unconditional(uint at) { return PACKS > 1u ? streamed(unconditional_quads[at]) : unconditional_quads[at]; }
+
 DEVICE Values load_unconditional(uint pack) {
     Values values;
     bool halves = logit_type() != FLOAT32;
@@ -865,12 +872,12 @@ DEVICE Values load_unconditional(uint pack) {
     // No branch lies between these loads, so all are in flight at once. The row's edge is mended below.
     if (aligned && halves) {
         UNROLL for (uint j = 0u; j < PACKS; j++) {
-            uvec4 quad = unconditional_quads[(row >> 3) + min(pack + j * chunks, whole_packs - 1u)];
+            uvec4 quad = quad_of_unconditional((row >> 3) + min(pack + j * chunks, whole_packs - 1u));
             UNROLL for (uint i = 0u; i < PACK; i++) values.bits[j * PACK + i] = half_of(word_of(quad, i >> 1), i);
         }
     } else if (aligned) {
         UNROLL for (uint j = 0u; j < 2u * PACKS; j++) {
-            uvec4 quad = unconditional_quads[(row >> 2) + 2u * min(pack + (j >> 1) * chunks, whole_packs - 1u) + (j & 1u)];
+            uvec4 quad = quad_of_unconditional((row >> 2) + 2u * min(pack + (j >> 1) * chunks, whole_packs - 1u) + (j & 1u));
             UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
         }
     }

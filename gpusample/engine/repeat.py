@@ -28,7 +28,7 @@ class Repeat:
         self._program, self._handles, self._staging, columns = ready
         self._queue, self._matrix, self._library = queue, matrix, matrix.library
         self._type, self._form = type(logits), matrix.library.form(logits)[0]
-        self._fields = fields
+        self._fields, self._outputs = fields, slice(len(self._handles), None)
         self._delivery: Delivery | None = None
         self._columns = ..., slice(columns)
         self._at = None if matrix.address is None else queue.address(matrix, 0)[1]
@@ -51,6 +51,6 @@ class Repeat:
         if (delivery := self._delivery) is None:
             delivery = queue.deliver(self._fields, library, 0)
             self._delivery = delivery if delivery.reusable else None
-            handles[-3:] = delivery.bind(0, matrix.rows)
+            handles[self._outputs] = delivery.bind(0, matrix.rows)
         self._program(handles)
         return delivery.output()

@@ -15,7 +15,7 @@ from ..planner import Placement, Plan, Planner, Rows
 from ..records import round_up
 
 _SLOT = {name: slot for slot, name in enumerate(INPUTS)}
-_USUAL_WORDS = 32 << 20  # a larger batch gains nothing from one piece
+_USUAL_WORDS = 64 << 20  # a larger batch gains little from one piece
 _INDEXABLE = 1 << 30  # kernels index with 32 bits, and count a wide token twice
 _MOST_PLANS = 256
 
@@ -149,7 +149,7 @@ class Workspace:
 
     def ready(self, call: Call, piece: Piece, state: Any) -> Ready:
         staging = self._buffers["logits"] if call.inputs["logits"].address is None else None
-        handles = [None] * len(INPUTS) + self._own_handles(state) + [None] * 3
+        handles = [None] * len(INPUTS) + self._own_handles(state)
         return Ready(piece.program, handles, staging, self._vocab_size)
 
     def _own_handles(self, state: Any) -> list[Any]:
