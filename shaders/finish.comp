@@ -74,7 +74,8 @@ uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
 uvec4 streamed(uvec4 quad) { return quad; }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
-uint scratch_if(bool wanted, uint at, uint offset) { return wanted ? scratch[at + offset] : 0u; }
+uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[either(wanted, at + offset, 0u)], 0u); }
+void start_afresh() {}
 
 uint logits_half(uint at) { return logits[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
 uint unconditional_half(uint at) { return unconditional[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
@@ -2482,6 +2483,7 @@ DEVICE void decide(INOUT(Outcome) outcome, Prepared prepared) {
         return;
     }
 
+    start_afresh();
     keep_everything(prepared.best);
     bool narrows = !whole_row && row_has(FLAG_BOUNDED), passed = true;
     if ((racing || narrows) && row_has(FLAG_MIN_P_BOUNDS)) kept.last = min_p_end();
@@ -2502,6 +2504,7 @@ DEVICE void decide(INOUT(Outcome) outcome, Prepared prepared) {
         }
     }
     if (rank.y == 0u) {
+        start_afresh();
         workgroup_filter(measured);
         rank = workgroup_choose(passed);
     }
