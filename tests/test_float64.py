@@ -36,6 +36,15 @@ def test_nan_infinities_and_subnormals(row):
         assert_agrees(CPU, filters.special_rows(300)[row], params)
 
 
+@pytest.mark.parametrize("best", [-1e4, 0.0, 17.3])
+def test_raw_logprobs_when_every_weight_errs_alike(best):
+    for gap in np.linspace(8, 8.7, 15):
+        logits = np.full(40_000, best - gap, np.float32)
+        logits[0] = best
+        (logprob,) = gs.sample(logits, gs.SamplingParams(temperature=0, logprobs=0), **CPU).logprobs
+        assert logprob == pytest.approx(-np.log(np.exp(logits.astype(float) - logits[0]).sum()), abs=1e-5)
+
+
 def test_score_rules_on_a_real_row(real_rows):
     logits, unconditional = real_rows[:2].astype(np.float32)
     likely = np.argsort(-logits)[:8]

@@ -84,3 +84,31 @@ def test_tokens_that_share_slots_in_the_hash_tables(gpu_backend):
         for _ in range(12):
             twins.accept(np.append(rng.choice(tokens.ravel(), (2, 8)), [[7], [7]], axis=1))
             twins.step(twins.fresh_logits() / 100, return_probs=True)
+
+
+@pytest.mark.parametrize("rows", [64, 65])
+def test_raw_logprobs_with_and_without_scouts(gpu_backend, rows):
+    """Hot draws fall behind the ranks that are gathered ahead, and the flat rows' ties overflow them."""
+    logits = random_logits(rows, rows, 3001)
+    logits[::5] = logits[::5] > -1
+    logits[1::5, 20:] = -np.inf
+    all_params = [
+        gs.SamplingParams(temperature=(0.3, 50)[row % 2], logprobs=(0, 5, 256)[row % 3], seed=row)
+        for row in range(rows)
+    ]
+    result = gs.sample(logits, all_params, backend=gpu_backend)
+    assert_same(result, gs.sample(logits, all_params, **CPU))
+    assert result.ranks.min() == 1
+    assert result.ranks.max() > 2048
+
+
+@pytest.mark.parametrize("length", [1, 3, 4, 5, 8191, 8193, 16_383, 16_386])
+def test_a_search_covers_its_window_at_any_alignment(gpu_backend, length):
+    """Each token that follows a 0 does so once, so a place that is skipped leaves its token unmarked."""
+    prompt = np.zeros(length, np.int64)
+    prompt[-2::-2] = np.arange(1, length // 2 + 1)
+    dry = gs.SamplingParams(dry_multiplier=3, dry_allowed_length=1, seed=0)
+    windows = [dry.replace(dry_window=max(length - short, 1)) for short in range(5)]
+    bans = [gs.SamplingParams(no_repeat_ngram_size=size, seed=0) for size in (1, 2)]
+    with Twins({"backend": gpu_backend}, 8200, windows + bans, prompt) as twins:
+        twins.step(np.zeros((7, 8200), np.float32), return_probs=True)

@@ -9,6 +9,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from conftest import require
 
 import gpusample as gs
 from gpusample import parity
@@ -57,6 +58,14 @@ def test_case(name, target):
             pytest.fail(str(difference), pytrace=False)
     if difference := parity.golden_difference(name, records):
         pytest.fail(str(difference), pytrace=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["filters/logprobs", "histories/batch", "histories/verify-mixed"])
+def test_cuda_without_overlapping_launches(name, monkeypatch):
+    """As on every card before Hopper."""
+    monkeypatch.setattr(require("cuda"), "overlaps_launches", False)
+    assert parity.first_difference(parity.run(parity.CASES[name], "cuda"), reference(name)) is None
 
 
 def test_every_case_and_no_other_has_golden_tokens():
