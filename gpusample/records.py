@@ -47,8 +47,7 @@ _WORDS = (
     *("first_count", "usual_stages"),
     # Places count from the block's start; 0 is none.
     *("stops_at", "stop_count", "breakers_at", "breaker_count", "words_at", "word_count"),
-    *("allowed_at", "touched_at", "tally_at", "tally_bits", "fixed_entries", "roster_at", "roster_size"),
-    "history_at",
+    *("allowed_at", "touched_at", "tally_at", "tally_bits", "fixed_entries", "roster_at", "history_at"),
 )
 FIELDS = {name: index for index, name in enumerate((*_WORDS, "mass_scale", *Operands._fields))}
 FLOAT_FIELDS = {"mass_scale"} | {
@@ -213,7 +212,6 @@ def pack(entry: Entry, vocabulary: Vocabulary, layout: Layout, history: Any) -> 
         ("tally_at", len(head.words)),
         ("tally_bits", layout.tally_slots.bit_length() - 1 if layout.tally_slots else 0),
         ("roster_at", roster_at),
-        ("roster_size", layout.roster_size),
         ("history_at", layout.history_at),
     ):
         words[FIELDS[name]] = value

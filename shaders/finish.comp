@@ -578,38 +578,37 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define row_tally_bits record[veil + 21u]
 #define row_fixed_entries record[veil + 22u]
 #define row_roster_at record[veil + 23u]
-#define row_roster_size record[veil + 24u]
-#define row_history_at record[veil + 25u]
-#define row_mass_scale uintBitsToFloat(record[veil + 26u])
-#define row_guidance uintBitsToFloat(record[veil + 27u])
-#define row_repetition uintBitsToFloat(record[veil + 28u])
-#define row_inverse_repetition uintBitsToFloat(record[veil + 29u])
-#define row_log2_repetition uintBitsToFloat(record[veil + 30u])
-#define row_frequency uintBitsToFloat(record[veil + 31u])
-#define row_presence uintBitsToFloat(record[veil + 32u])
-#define row_penalty_window record[veil + 33u]
-#define row_dry_multiplier uintBitsToFloat(record[veil + 34u])
-#define row_log2_dry_base uintBitsToFloat(record[veil + 35u])
-#define row_dry_allowed record[veil + 36u]
-#define row_dry_window record[veil + 37u]
-#define row_ngram record[veil + 38u]
-#define row_min_tokens record[veil + 39u]
-#define row_scale uintBitsToFloat(record[veil + 40u])
-#define row_temperature uintBitsToFloat(record[veil + 41u])
-#define row_dynatemp_low uintBitsToFloat(record[veil + 42u])
-#define row_dynatemp_span uintBitsToFloat(record[veil + 43u])
-#define row_dynatemp_exponent uintBitsToFloat(record[veil + 44u])
-#define row_sigmas uintBitsToFloat(record[veil + 45u])
-#define row_top_k record[veil + 46u]
-#define row_top_p record[veil + 47u]
-#define row_log_min_p uintBitsToFloat(record[veil + 48u])
-#define row_typical_p record[veil + 49u]
-#define row_epsilon uintBitsToFloat(record[veil + 50u])
-#define row_eta uintBitsToFloat(record[veil + 51u])
-#define row_sqrt_eta uintBitsToFloat(record[veil + 52u])
-#define row_xtc_probability uintBitsToFloat(record[veil + 53u])
-#define row_xtc_threshold uintBitsToFloat(record[veil + 54u])
-#define row_min_keep record[veil + 55u]
+#define row_history_at record[veil + 24u]
+#define row_mass_scale uintBitsToFloat(record[veil + 25u])
+#define row_guidance uintBitsToFloat(record[veil + 26u])
+#define row_repetition uintBitsToFloat(record[veil + 27u])
+#define row_inverse_repetition uintBitsToFloat(record[veil + 28u])
+#define row_log2_repetition uintBitsToFloat(record[veil + 29u])
+#define row_frequency uintBitsToFloat(record[veil + 30u])
+#define row_presence uintBitsToFloat(record[veil + 31u])
+#define row_penalty_window record[veil + 32u]
+#define row_dry_multiplier uintBitsToFloat(record[veil + 33u])
+#define row_log2_dry_base uintBitsToFloat(record[veil + 34u])
+#define row_dry_allowed record[veil + 35u]
+#define row_dry_window record[veil + 36u]
+#define row_ngram record[veil + 37u]
+#define row_min_tokens record[veil + 38u]
+#define row_scale uintBitsToFloat(record[veil + 39u])
+#define row_temperature uintBitsToFloat(record[veil + 40u])
+#define row_dynatemp_low uintBitsToFloat(record[veil + 41u])
+#define row_dynatemp_span uintBitsToFloat(record[veil + 42u])
+#define row_dynatemp_exponent uintBitsToFloat(record[veil + 43u])
+#define row_sigmas uintBitsToFloat(record[veil + 44u])
+#define row_top_k record[veil + 45u]
+#define row_top_p record[veil + 46u]
+#define row_log_min_p uintBitsToFloat(record[veil + 47u])
+#define row_typical_p record[veil + 48u]
+#define row_epsilon uintBitsToFloat(record[veil + 49u])
+#define row_eta uintBitsToFloat(record[veil + 50u])
+#define row_sqrt_eta uintBitsToFloat(record[veil + 51u])
+#define row_xtc_probability uintBitsToFloat(record[veil + 52u])
+#define row_xtc_threshold uintBitsToFloat(record[veil + 53u])
+#define row_min_keep record[veil + 54u]
 #define NO_TOKEN ALL_BITS
 
 SHARED uint record[RECORD_WORDS];
@@ -2315,7 +2314,7 @@ DEVICE uvec2 race(OwnWords bounds, uint top_bound) {
     return WIDE_ZERO;
 }
 // What raw logprobs need before the drawn token is known: the row's total, and its first ranks. Every function
-// is a collective.
+// with a barrier is a collective of the workgroup.
 
 #define MAX_LOGPROBS 256u
 #define LIKELY_RANKS 32u  // the drawn token is mostly among them
