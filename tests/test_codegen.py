@@ -22,7 +22,9 @@ STALE = "shaders/ is stale: run `python -m gpusample.codegen`"
 
 
 def variants(limits):
-    device = SimpleNamespace(limits=limits, multiprocessors=64, info=SimpleNamespace(kind="discrete"))
+    device = SimpleNamespace(
+        limits=limits, multiprocessors=64, overlaps_launches=True, info=SimpleNamespace(kind="discrete")
+    )
     planners = [Planner(device, Vocabulary(1000, 0), plan) for plan in ("select", "sort")]
     planned = {kernel for planner in planners for kernel in planner.every_kernel()}
     return sorted(planned | {Kernel("copy", 256), Kernel("selftest", 256)})

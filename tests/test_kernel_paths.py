@@ -112,3 +112,17 @@ def test_a_search_covers_its_window_at_any_alignment(gpu_backend, length):
     bans = [gs.SamplingParams(no_repeat_ngram_size=size, seed=0) for size in (1, 2)]
     with Twins({"backend": gpu_backend}, 8200, windows + bans, prompt) as twins:
         twins.step(np.zeros((7, 8200), np.float32), return_probs=True)
+
+
+@pytest.mark.parametrize("vocab", [1031, 200_003])
+def test_greedy_takes_the_first_of_the_best(gpu_backend, vocab):
+    """Ties lie in one chunk or in many, and some are equal only once they are read as scores."""
+    rng = np.random.default_rng(vocab)
+    ties = [(3, 3), (-1e-40, 1e-40), (np.finfo(np.float32).max, np.inf), (-0.0, 0.0)]
+    logits, firsts = np.full((8, vocab), -9, np.float32), rng.integers(vocab - 9, size=8)
+    for row, first in enumerate(firsts):
+        later = rng.integers(first + 1, (first + 9, vocab)[row // 4], vocab // 20)
+        logits[row, first], logits[row, later] = ties[row % 4]
+    assert (
+        gs.sample(logits, gs.SamplingParams(temperature=0), backend=gpu_backend).tolist() == firsts.tolist()
+    )
