@@ -81,6 +81,7 @@ class Kernel(NamedTuple):
     dtype: int = 3  # the index in FLOAT_TYPES, or 3 for any
     full: int = 0
     race: int = 0
+    absent: int = 0  # options that none of its launches has, and whose code is left out
     resident_groups: int = 1  # how many should fit on one multiprocessor, which bounds CUDA's registers
 
 

@@ -22,6 +22,14 @@ _MOST_LOOSE = 1 << 14
 _SPARE_LOOSE = 512  # for biases and stop tokens
 _LOOP_BOUND_VOCABULARY = 1 << 18  # above it, lavapipe's loop limit calls for the widest workgroup
 
+_BULKY = Option.RACE | Option.SORTED | Option.MEASURED | Option.DRAFT_PROBS | Option.MASK_BYTES
+# What a kernel's trimmed twin leaves out, by its name, `full` and `race`.
+_TRIMMED_OF = {
+    ("finish", 0, 0): int(_BULKY | Option.SUMMARY),
+    ("finish", 1, 0): int(_BULKY),
+    ("prepare", 1, 0): int(Option.MASK_BYTES),
+}
+
 
 class Rows(NamedTuple):
     """Some of a call's rows, and what the planner must know about their sequences."""
@@ -41,6 +49,7 @@ class Planner:
         self.limits, self.vocabulary, self._plan = limits, vocabulary, plan
         self.crowd = device.multiprocessors  # more rows than this cannot all finish at once
         self.overlaps_launches = device.overlaps_launches
+        self._trims = device.info.kind != "software"  # there, compiling a twin costs more than it saves
         roomy = limits.shared_bytes >= 32 << 10
         self.capacity = 2048 if roomy else 1024
         self._widest = min(limits.workgroup, 1024)
@@ -79,6 +88,11 @@ class Planner:
             return Kernel(name, *_NARROW_ROW, full=int(full), resident_groups=2)
         return Kernel(name, *self._row, full=int(full))
 
+    def trimmed(self, kernel: Kernel, options: int) -> Kernel:
+        """Code that a launch never runs still costs it branches, registers and room in the cache."""
+        absent = _TRIMMED_OF.get((kernel.name, kernel.full, kernel.race), 0)
+        return kernel._replace(absent=absent) if self._trims and not options & absent else kernel
+
     def every_kernel(self) -> list[Kernel]:
         sort, race = self._plan != "select", self._plan != "sort"
         kernels = [self.mark, self.expand, self.commit, self.edit, *[self.merge] * sort]
@@ -89,7 +103,8 @@ class Planner:
             ]
             kernels += [self.sort_tiles(full)] * sort
             kernels += [self.prepare(dtype, full, races) for dtype in range(3) for races in {False, race}]
-        return kernels
+        always = Option.SORTED if self._plan == "sort" else 0
+        return list(dict.fromkeys(kernels + [self.trimmed(kernel, always) for kernel in kernels]))
 
 
 class Placement(NamedTuple):
@@ -209,7 +224,8 @@ class Plan:
         launches = []
 
         def launch(kernel: Kernel, groups: int, **changes: int) -> None:
-            launches.append(Launch(kernel, (groups, rows, call.positions), scalars._replace(**changes)))
+            grid = groups, rows, call.positions
+            launches.append(Launch(kernels.trimmed(kernel, options), grid, scalars._replace(**changes)))
 
         if self._marks:
             groups = max(1, -(-self._searched // (MARK_PLACES * kernels.mark.workgroup_size)))

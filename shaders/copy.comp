@@ -8,8 +8,9 @@ layout(constant_id = 1) const uint CAPACITY = 256u;
 layout(constant_id = 2) const uint DTYPE = 0u;
 layout(constant_id = 3) const uint FULL = 0u;
 layout(constant_id = 4) const uint RACE = 0u;
-layout(constant_id = 5) const uint RESIDENT_GROUPS = 0u;
-layout(constant_id = 6) const uint COUNTS_LOOPS = 0u;
+layout(constant_id = 5) const uint ABSENT = 0u;
+layout(constant_id = 6) const uint RESIDENT_GROUPS = 0u;
+layout(constant_id = 7) const uint COUNTS_LOOPS = 0u;
 layout(local_size_x_id = 0) in;
 
 layout(binding = 0) readonly buffer logits_by_word { uint logits[]; };

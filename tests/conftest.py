@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import gpusample as gs
+from gpusample import stateless
 
 DATA = Path(__file__).parent / "data"
 GPU_TARGETS = [(backend, plan) for backend in ("vulkan", "cuda") for plan in ("select", "sort")]
@@ -52,6 +53,14 @@ def target(request):
 @pytest.fixture(scope="session", params=GPU_TARGETS, ids="-".join)
 def gpu_target(request):
     return _options(request)
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Sets a property of a device. Stateless calls keep planners, which must see it come and go."""
+    stateless._runtime.cache_clear()
+    yield monkeypatch.setattr
+    stateless._runtime.cache_clear()
 
 
 @pytest.fixture(scope="session")

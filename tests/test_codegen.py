@@ -111,7 +111,7 @@ def test_every_variant_compiles_for_hopper(nvrtc, kernel):
 
 @pytest.mark.parametrize("name", codegen.KERNELS)
 def test_every_kernel_compiles_for_turing_within_the_least_shared_memory(nvrtc, name):
-    kernel = [kernel for kernel in variants(SMALLEST_LIMITS) if kernel.name == name][-1]
+    kernel = [kernel for kernel in variants(SMALLEST_LIMITS) if kernel.name == name and not kernel.absent][-1]
     shared = re.search(r"(\d+) bytes smem", compile_cuda(nvrtc, kernel, "sm_75"))
     # GLSL makes room for subgroups of 4, not 32.
     assert (int(shared[1]) if shared else 0) + 21 * kernel.workgroup_size // 4 <= SMALLEST_LIMITS.shared_bytes

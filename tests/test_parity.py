@@ -62,10 +62,20 @@ def test_case(name, target):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["filters/logprobs", "histories/batch", "histories/verify-mixed"])
-def test_cuda_without_overlapping_launches(name, monkeypatch):
+def test_cuda_without_overlapping_launches(name, pretend):
     """As on every card before Hopper."""
-    monkeypatch.setattr(require("cuda"), "overlaps_launches", False)
+    pretend(require("cuda"), "overlaps_launches", False)
     assert parity.first_difference(parity.run(parity.CASES[name], "cuda"), reference(name)) is None
+
+
+@pytest.mark.parametrize(("name", "full"), [("filters/peaked-40001", 0), ("histories/all-top-k", 1)])
+def test_trimmed_kernels_which_only_hardware_takes(name, full, pretend):
+    device = require("vulkan")
+    pretend(device, "info", dataclasses.replace(device.info, kind="integrated"))
+    assert parity.first_difference(parity.run(parity.CASES[name], "vulkan"), reference(name)) is None
+    assert any(
+        kernel.name == "finish" and kernel.absent and kernel.full == full for kernel in device._compiled
+    )
 
 
 def test_every_case_and_no_other_has_golden_tokens():

@@ -23,7 +23,7 @@ from support import (
 )
 
 import gpusample as gs
-from gpusample import SamplingParams, stateless
+from gpusample import SamplingParams
 from gpusample.backends import kompute_build, vulkan_probe
 from gpusample.backends.base import SMALLEST_LIMITS
 
@@ -148,6 +148,9 @@ def visit_every_kernel(backend, plan, vocab_size=5003):
     np.testing.assert_array_equal(
         gs.filter_logits(logits, lean, **options), gs.filter_logits(logits, lean, **CPU)
     )
+    for params in (CHAT, CHAT.replace(repetition_penalty=1.2, dry_multiplier=1, logprobs=2)):  # trimmed twins
+        with Twins(options, vocab_size, [params]) as twins:
+            twins.step()
     with Twins(options, vocab_size, all_params) as twins:
         rows = len(all_params)
         twins.step(mask=mask_words(twins.fresh_logits() > -2), return_probs=True)
@@ -178,11 +181,9 @@ def test_any_subgroup_width(width):
 
 
 @pytest.fixture
-def smallest_limits(gpu_target, monkeypatch):
-    monkeypatch.setattr(gs.get_device(gpu_target["backend"]), "limits", SMALLEST_LIMITS)
-    stateless._runtime.cache_clear()
-    yield gpu_target
-    stateless._runtime.cache_clear()
+def smallest_limits(gpu_target, pretend):
+    pretend(gs.get_device(gpu_target["backend"]), "limits", SMALLEST_LIMITS)
+    return gpu_target
 
 
 def test_the_smallest_limits(smallest_limits):

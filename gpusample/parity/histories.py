@@ -207,6 +207,20 @@ def _verify(rules: list[Settings], with_probs: bool, trial: Trial) -> None:
     trial.histories(sequences)
 
 
+def _all_top_k(trial: Trial) -> None:
+    """With no row that races, as in most chat, a GPU runs trimmed kernels."""
+    sampler = trial.sampler(WIDTH)
+    rules = [{**rule, "top_k": 20} for rule in (*_MIXED, *RULES["dry"], *RULES["bans"], *RULES["stopping"])]
+    sequences, rows = _open(sampler, rules), len(rules)
+    for key in range(200, 204):
+        mask = inputs.mask_words(inputs.integers(key, (rows, WIDTH), 12) > 0)
+        trial.step(sampler, _logits(key, rows), sequences)
+        trial.step(sampler, _logits(key + 4, rows), sequences, mask=mask)
+    logits = _logits(208, rows * 4).reshape(rows, 4, WIDTH)
+    trial.verify(sampler, logits, sequences, _drafts(sampler, sequences, logits, 208))
+    trial.histories(sequences)
+
+
 def _verify_wide(trial: Trial) -> None:
     """Flat rows, where the excess over the drafter's distribution is spread over thousands of tokens."""
     sampler, rows, width = trial.sampler(5003), len(ASSORTED), 5003
@@ -242,4 +256,5 @@ CASES: dict[str, Case] = {
     **{f"verify-probs-{name}": partial(_verify, _TO_VERIFY[name], True) for name in ("plain", "mixed")},
     "verify-probs-flat": _verify_wide,
     "verify-64-drafts": _verify_longest,
+    "all-top-k": _all_top_k,
 }
