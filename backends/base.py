@@ -125,10 +125,10 @@ class Delivery(ABC):
 class CopiedDelivery(Delivery):
     """The call waits, and its results are copies on the host."""
 
-    __slots__ = ("_expanded", "_piece", "_queue", "_results", "fields", "library", "reusable")
+    __slots__ = ("_expanded", "_fields", "_library", "_piece", "_queue", "_results", "reusable")
 
     def __init__(self, queue: Queue, fields: Fields, library: Library, width: int) -> None:
-        self._queue, self.fields, self.library, self.reusable = queue, fields, library, not width
+        self._queue, self._fields, self._library, self.reusable = queue, fields, library, not width
         self._results = queue.landing("results", fields.words)
         self._expanded = np.empty((fields.rows, width), np.float32) if width else None
 
@@ -144,8 +144,8 @@ class CopiedDelivery(Delivery):
             part[...] = self._queue.landed(self._piece, part.size).view(np.float32).reshape(part.shape)
 
     def output(self) -> Output:
-        words = self._queue.landed(self._results, self.fields.words)
-        return Output(self.fields, self.library, words, self._expanded)
+        words = self._queue.landed(self._results, self._fields.words)
+        return Output(self._fields, self._library, words, self._expanded)
 
 
 class Queue(ABC):

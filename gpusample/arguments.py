@@ -107,6 +107,8 @@ class Summary(IntEnum):
 
 
 MAXIMA_AT = 32  # each chunk's best key; for a race, then its bound, then its mass
+MARKS_HEAD = 4  # words between the marks' bitmap and their table
+SCOUTED_HEAD = 4  # words ahead of a scout's ranks
 PACK = 8  # adjacent tokens, the unit of loading
 PREPARE_WORKGROUP = 128
 MARK_PLACES = 32  # of a history, that one thread searches

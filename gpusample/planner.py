@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .arguments import MARK_PLACES, MAXIMA_AT, PACK, PREPARE_WORKGROUP, Option, Scalars
+from .arguments import (
+    MARK_PLACES,
+    MARKS_HEAD,
+    MAXIMA_AT,
+    PACK,
+    PREPARE_WORKGROUP,
+    SCOUTED_HEAD,
+    Option,
+    Scalars,
+)
 from .arrays import FLOAT_TYPES
 from .backends.base import Gpu, Kernel, Launch
 from .calls import Action, Call, Expansion, Vocabulary
@@ -159,8 +168,8 @@ class Plan:
         sorted_words = 2 * round_up(vocab_size, self._kernels.capacity) * self._sort
         sizes = {
             "nans_at": -(-chunks // PREPARE_WORKGROUP),
-            "raw_at": 2 * chunks * self._raw + (4 + 2 * MAX_LOGPROBS) * self._scouts,
-            "marks_at": (bitmap_words(vocab_size) + 4 + (2 << marked.bit_length())) * self._marks,
+            "raw_at": 2 * chunks * self._raw + (SCOUTED_HEAD + 2 * MAX_LOGPROBS) * self._scouts,
+            "marks_at": (bitmap_words(vocab_size) + MARKS_HEAD + (2 << marked.bit_length())) * self._marks,
             "sorted_at": sorted_words,
             "merged_at": sorted_words,
         }
@@ -245,6 +254,7 @@ class Plan:
                 run_length *= 2
         few_candidates = features.candidates <= _NARROW_ROW[1] // 4 and not self._race
         crowded = few_candidates and 0 < kernels.crowd < rows * call.positions
+        # The lean finish has neither the scout nor the test against draft_probs.
         finish = kernels.per_row("finish", full or self._scouts or "draft_probs" in call.inputs, crowded)
         launch(finish, 1 + self._scouts, run_length=kernels.capacity)
         if features.logprob_modes:

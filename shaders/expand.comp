@@ -766,13 +766,14 @@ DEVICE void slide_window(uint token) {
 
 // Marks are what the mark kernel found for this step: a bitmap, the log2 of a hash table's size, and that table of
 // (column + 1) << MARK_BITS | value. The value is the length of a repeat, or a ban.
+#define MARKS_HEAD 4u
 #define MARK_BITS 10u
 #define MARK_BAN ((1u << MARK_BITS) - 1u)
 
 DEVICE bool row_is_marked() { return row_has(FLAG_SEARCHES) || (row_penalty_window != 0u && draft_index() != 0u); }
 DEVICE uint marks_bitmap() { return scratch_at() + marks_at; }
 DEVICE uint marks_bits_at() { return marks_bitmap() + ((vocab + 127u) >> 7 << 2); }
-DEVICE uint marks_table() { return marks_bits_at() + 4u; }
+DEVICE uint marks_table() { return marks_bits_at() + MARKS_HEAD; }
 
 DEVICE uint mark_of(uint column) {
     uint bits = scratch[marks_bits_at()], entry = ALL_BITS;

@@ -766,13 +766,14 @@ DEVICE void slide_window(uint token) {
 
 // Marks are what the mark kernel found for this step: a bitmap, the log2 of a hash table's size, and that table of
 // (column + 1) << MARK_BITS | value. The value is the length of a repeat, or a ban.
+#define MARKS_HEAD 4u
 #define MARK_BITS 10u
 #define MARK_BAN ((1u << MARK_BITS) - 1u)
 
 DEVICE bool row_is_marked() { return row_has(FLAG_SEARCHES) || (row_penalty_window != 0u && draft_index() != 0u); }
 DEVICE uint marks_bitmap() { return scratch_at() + marks_at; }
 DEVICE uint marks_bits_at() { return marks_bitmap() + ((vocab + 127u) >> 7 << 2); }
-DEVICE uint marks_table() { return marks_bits_at() + 4u; }
+DEVICE uint marks_table() { return marks_bits_at() + MARKS_HEAD; }
 
 DEVICE uint mark_of(uint column) {
     uint bits = scratch[marks_bits_at()], entry = ALL_BITS;
@@ -1815,6 +1816,7 @@ DEVICE uvec2 reach_of(Cut cut) {
 // with a barrier is a collective of the workgroup.
 
 #define MAX_LOGPROBS 256u
+#define SCOUTED_HEAD 4u
 #define LIKELY_RANKS 32u  // the drawn token is mostly among them
 
 DEVICE uint wanted_ranks() { return max(row_logprobs, LIKELY_RANKS); }
@@ -1840,6 +1842,7 @@ DEVICE float open_raw_row() {
 
 // A quad of (best key, total, count, unused), then the ranks.
 DEVICE uint scouted_quad() { return scratch_at() + raw_at + 2u * chunks >> 2; }
+DEVICE uint scouted_ranks_quad() { return scouted_quad() + SCOUTED_HEAD / 4u; }
 
 // Where launches cannot overlap, this runs beside finish, and saves the logprobs kernel most of its work.
 DEVICE void scout() {
@@ -1851,21 +1854,22 @@ DEVICE void scout() {
     uint count = min(ranked_count, MAX_LOGPROBS), i = 2u * thread_id();
     if (i == 0u) scratch_quads[scouted_quad()] = uvec4(best_key, floatBitsToUint(total), count, 0u);
     if (i < count)
-        scratch_quads[scouted_quad() + 1u + thread_id()] = uvec4(candidate(i).x, candidate(i).y, candidate(i + 1u).x, candidate(i + 1u).y);
+        scratch_quads[scouted_ranks_quad() + thread_id()] = uvec4(candidate(i).x, candidate(i).y, candidate(i + 1u).x, candidate(i + 1u).y);
 }
 
-// Takes over from the scout. Returns the total, or 0 if the scout has too few ranks.
-DEVICE float resume_scouted() {
+// Takes over from the scout. False if it has too few ranks.
+DEVICE bool resume_scouted(INOUT(float) total) {
     uvec4 head = scratch_quads[scouted_quad()];
-    if (thread_id() < MAX_LOGPROBS) candidates[thread_id()] = scratch_pair(2u * (scouted_quad() + 1u) + thread_id());
+    if (thread_id() < MAX_LOGPROBS) candidates[thread_id()] = scratch_pair(2u * scouted_ranks_quad() + thread_id());
     barrier();
-    if (head.z < max(row_logprobs, 1u)) return 0.0f;
+    if (head.z < max(row_logprobs, 1u)) return false;
     open_source(true, false, 0u);
     keep_everything(head.x);
     own_best = head.x;  // too high, which costs a listing only time
     ranked_count = head.z;
     ranked_last = candidate(ranked_count - 1u);
-    return uintBitsToFloat(head.y);
+    total = uintBitsToFloat(head.y);
+    return true;
 }
 // Writing results. gpusample/result.py has their layout.
 
@@ -1919,8 +1923,8 @@ DEVICE void gather_first(uint count) {
 
 // Makes the candidates the first ranks, and returns the total.
 DEVICE float survey(bool raw) {
-    float total = raw && has_option(OPTION_SCOUTED) ? resume_scouted() : 0.0f;
-    if (total != 0.0f) return total;
+    float total = 0.0f;
+    if (raw && has_option(OPTION_SCOUTED) && resume_scouted(total)) return total;
     if (raw) {
         total = open_raw_row();
     } else {
