@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .cuda import CudaDevice
 
 _NOT_READY = 600
+_PENDING_BYTES = np.int32(PENDING).tobytes()  # no other words hold these, even across their edges
 _POLLS = 64  # between asking the driver, which lets other threads run and reports a failed kernel
 
 
@@ -52,7 +53,7 @@ class DeviceOutput(Output, Delivery):
         self._device, self.fields, self.library, self._stream = device, fields, library, stream
         self.words, self._at, self._address = stretch
         self._mirror, self._mirror_at = mirror, 0
-        self._head: list[int] | None = None
+        self._head: memoryview | None = None
         self.expanded = self._event = None
         if width:
             words, self._expanded_address = library.empty(fields.rows * width)
@@ -87,7 +88,7 @@ class DeviceOutput(Output, Delivery):
         with self._device.active():
             return self._arrived() is not None and (self._event is None or self._event.done)
 
-    def head(self) -> list[int]:
+    def head(self) -> memoryview:
         if self._head is not None:
             return self._head
         if self._device.forked:
@@ -114,12 +115,13 @@ class DeviceOutput(Output, Delivery):
     def rows(self) -> Any:
         return self.expanded
 
-    def _arrived(self) -> list[int] | None:
+    def _arrived(self) -> memoryview | None:
         mirror = self._mirror
         if mirror is None:  # another thread has just read it
             return self._head
-        head = mirror.view[self._mirror_at : self._mirror_at + self.fields.head].tolist()
-        return None if PENDING in head else head
+        head = mirror.view[self._mirror_at : self._mirror_at + self.fields.head]
+        # The copy that is kept comes second: the first may have caught a word half written.
+        return None if _PENDING_BYTES in head.tobytes() else memoryview(head.tobytes()).cast("i")
 
     def _is_idle(self, stream: int) -> bool:
         device = self._device
@@ -133,10 +135,9 @@ class DeviceOutput(Output, Delivery):
             device.check(0 if status == _NOT_READY else status)
         return bool(status != _NOT_READY)
 
-    def _replayed_head(self) -> list[int]:
+    def _replayed_head(self) -> memoryview:
         words, runtime = np.empty(self.fields.head, np.int32), self._device.runtime
         with self._device.active():
             runtime.deviceSynchronize()  # the replay may be on any stream
             runtime.memcpy(words.ctypes.data, self._address, words.nbytes, runtime.memcpyDeviceToHost)
-        head: list[int] = words.tolist()
-        return head
+        return words.data

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from enum import IntFlag
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -73,9 +74,9 @@ class Output:
     def ready(self) -> bool:
         return True
 
-    def head(self) -> list[int]:
-        head: list[int] = self.words[: self.fields.head].tolist()
-        return head
+    def head(self) -> memoryview:
+        """A view, since making ints of a large batch's every word takes as long as its kernels."""
+        return memoryview(self.words)[: self.fields.head]
 
     def field(self, start: int, shape: tuple[int, ...], floats: bool = False) -> Any:
         words = self.words[start : start + math.prod(shape)].reshape(shape).copy()
@@ -137,7 +138,7 @@ class _Drawn:
         return self._output.ready()
 
 
-def _refuse_failed(status: list[int], tokens: list[Any]) -> None:
+def _refuse_failed(status: Sequence[int], tokens: list[Any]) -> None:
     rows = [row for row, flags in enumerate(status) if flags & _FAILED]
     if rows:
         cause = (
@@ -161,9 +162,10 @@ class Result(_Drawn):
     def tolist(self, strict: bool = True) -> list[int]:
         """Waits for the tokens. If strict, a row that is EMPTY or FULL raises `NoTokenError`."""
         head, rows = self._output.head(), self._output.fields.rows
-        if strict and -1 in head:
-            _refuse_failed(head[rows : 2 * rows], head[:rows])
-        return head[:rows]
+        tokens = head[:rows].tolist()
+        if strict and -1 in tokens:
+            _refuse_failed(head[rows : 2 * rows], tokens)
+        return tokens
 
 
 class Verified(_Drawn):
@@ -180,7 +182,7 @@ class Verified(_Drawn):
 
     def tolist(self, strict: bool = True) -> list[list[int]]:
         """Waits for the tokens. If strict, a row that failed at its first position raises `NoTokenError`."""
-        head, fields = self._output.head(), self._output.fields
+        head, fields = self._output.head().tolist(), self._output.fields
         starts = range(0, fields.status, fields.positions)
         tokens = [
             head[start : start + count] for start, count in zip(starts, head[fields.counts :], strict=True)
