@@ -31,11 +31,11 @@ _MOST_LOOSE = 1 << 14
 _SPARE_LOOSE = 512  # for biases and stop tokens
 _LOOP_BOUND_VOCABULARY = 1 << 18  # above it, lavapipe's loop limit calls for the widest workgroup
 
-_BULKY = Option.RACE | Option.SORTED | Option.MEASURED | Option.DRAFT_PROBS | Option.MASK_BYTES
-# What a kernel's trimmed twin leaves out, by its name, `full` and `race`.
+_BULKY = Option.SORTED | Option.MEASURED | Option.DRAFT_PROBS | Option.MASK_BYTES
+# What a kernel's trimmed twins leave out, by its name, `full` and `race`. One of finish's two keeps the race.
 _TRIMMED_OF = {
-    ("finish", 0, 0): int(_BULKY | Option.SUMMARY),
-    ("finish", 1, 0): int(_BULKY),
+    ("finish", 0, 0): int(_BULKY | Option.RACE | Option.SUMMARY),
+    ("finish", 1, 0): int(_BULKY | Option.RACE),
     ("prepare", 1, 0): int(Option.MASK_BYTES),
 }
 
@@ -99,7 +99,7 @@ class Planner:
 
     def trimmed(self, kernel: Kernel, options: int) -> Kernel:
         """Code that a launch never runs still costs it branches, registers and room in the cache."""
-        absent = _TRIMMED_OF.get((kernel.name, kernel.full, kernel.race), 0)
+        absent = _TRIMMED_OF.get((kernel.name, kernel.full, kernel.race), 0) & ~int(options & Option.RACE)
         return kernel._replace(absent=absent) if self._trims and not options & absent else kernel
 
     def every_kernel(self) -> list[Kernel]:
@@ -113,7 +113,12 @@ class Planner:
             kernels += [self.sort_tiles(full)] * sort
             kernels += [self.prepare(dtype, full, races) for dtype in range(3) for races in {False, race}]
         always = Option.SORTED if self._plan == "sort" else 0
-        return list(dict.fromkeys(kernels + [self.trimmed(kernel, always) for kernel in kernels]))
+        kernels += [self.trimmed(kernel, always) for kernel in kernels]
+        if race:
+            kernels += [
+                self.trimmed(self.per_row("finish", full, False), Option.RACE) for full in (False, True)
+            ]
+        return list(dict.fromkeys(kernels))
 
 
 class Placement(NamedTuple):

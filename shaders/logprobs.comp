@@ -188,6 +188,7 @@ DEVICE uint key_of(uint bits) {
     return score == -HUGE ? 0u : ordered(score);
 }
 DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
+DEVICE float score_or_least(uint key) { return score_of(max(key, ordered(-HUGE))); }  // for a key that may be 0
 
 // A logit's order is ordered() of it as it stands, so that a range of keys is a range of orders. NaN is in none.
 #define ORDER_OF_ZEROS (SIGN - SMALLEST_BITS)  // the subnormals begin here
@@ -1225,6 +1226,19 @@ DEVICE ChunkWords chunk_words(uint array, uint first_chunk) {
     return words;
 }
 
+// For sums, which any thread may take any chunk into: four neighbours come in one load. NVIDIA's Vulkan
+// driver would await single loads one by one.
+DEVICE ChunkWords neighbouring_words(uint array, uint lot) {
+    ChunkWords words;
+    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn += 4u) {
+        uint chunk = lot + turn * WORKGROUP_SIZE + 4u * thread_id();
+        uvec4 quad = scratch_quads[array + min(chunk, chunk_count - 1u) >> 2];
+        UNROLL for (uint i = 0u; i < 4u; i++)  // only loose tokens can end within a quad
+            words.word[turn + i] = either(chunk + (FULL != 0u ? i : 0u) < chunk_count, word_of(quad, i), 0u);
+    }
+    return words;
+}
+
 // What a thread keeps of its chunks' words in one array: the first lot, and the largest of all.
 struct OwnWords { uint array; ChunkWords first; uint most; };
 
@@ -1392,18 +1406,18 @@ DEVICE uint bound_below(uint bin) {
     return bin + 1u == WORKGROUP_SIZE ? LOWEST_KEY : ordered(sub(score_of(best_key), edge)) - 2u;
 }
 
-// A key that at least `count` tokens reach, if there are so many.
-DEVICE uint bound_for_count(uint count) {
+// A key that at least `count` tokens reach, if there are so many. `own` is own_maxima().
+DEVICE uint bound_for_count(OwnWords own, uint count) {
     if (count == 1u) return best_key;
     if (count <= WORKGROUP_SIZE / 2u) {
         if (may_survive(own_best)) atomicAdd(histogram[bin_below_best(own_best)], 1u);
     } else {
-        [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += LOT_SPAN) {
-            ChunkWords key_words = chunk_words(maxima, first_chunk);
-            UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-                uint key = key_words.word[turn];
-                if (may_survive(key)) atomicAdd(histogram[bin_below_best(key)], 1u);
-            }
+        ChunkWords keys = own.first;
+        [[dont_unroll]] for (uint next = thread_id() + LOT_SPAN;; next += LOT_SPAN) {
+            UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++)
+                if (may_survive(keys.word[turn])) atomicAdd(histogram[bin_below_best(keys.word[turn])], 1u);
+            if (next >= chunk_count) break;
+            keys = chunk_words(own.array, next);
         }
     }
     barrier();
@@ -1810,7 +1824,7 @@ DEVICE uvec2 subgroup_cut(Cut cut) {
 // The rank down to which candidates would answer the cut.
 DEVICE uvec2 reach_of(Cut cut) {
     if (cut.order == BY_NEARNESS || is_ranked(kept.last)) return kept.last;
-    return wide_max(kept.last, down_to(cut.by_mass ? bound_for_mass(cut.target) : bound_for_count(cut.target.x)));
+    return wide_max(kept.last, down_to(cut.by_mass ? bound_for_mass(cut.target) : bound_for_count(own_maxima(), cut.target.x)));
 }
 // What raw logprobs need before the drawn token is known: the row's total, and its first ranks. Every function
 // with a barrier is a collective of the workgroup.
@@ -1827,14 +1841,11 @@ DEVICE float open_raw_row() {
     own_best = own_maximum(first_words(maxima));
     keep_everything(workgroup_max_each(uvec2(own_best, 0u)).x);
     uvec2 mass = WIDE_ZERO;
-    [[dont_unroll]] for (uint first_chunk = thread_id(); first_chunk < chunk_count; first_chunk += LOT_SPAN) {
-        ChunkWords key_words = chunk_words(maxima, first_chunk);
-        ChunkWords sum_words = chunk_words(maxima + chunks, first_chunk);
-        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-            uint key = key_words.word[turn];
-            uint sum = sum_words.word[turn];
-            float weight = short_exp(sub(score_of(max(key, ordered(-HUGE))), score_of(best_key)));
-            mass = wide_add(mass, to_fixed(mul(uintBitsToFloat(sum), weight)));
+    [[dont_unroll]] for (uint lot = 0u; lot < chunk_count; lot += LOT_SPAN) {
+        ChunkWords keys = neighbouring_words(maxima, lot), sums = neighbouring_words(maxima + chunks, lot);
+        UNROLL for (uint i = 0u; i < CHUNKS_AT_ONCE; i++) {
+            float weight = short_exp(sub(score_or_least(keys.word[i]), score_of(best_key)));
+            mass = wide_add(mass, to_fixed(mul(uintBitsToFloat(sums.word[i]), weight)));
         }
     }
     return from_fixed(workgroup_sum(mass));
@@ -1850,7 +1861,10 @@ DEVICE void scout() {
     await_previous();
     if (!row_has(FLAG_RAW_LOGPROBS)) return;
     float total = open_raw_row();
-    if (best_key != 0u) narrow(own_maxima(), down_to(bound_for_count(wanted_ranks())), false);
+    if (best_key != 0u) {
+        OwnWords own = own_maxima();
+        narrow(own, down_to(bound_for_count(own, wanted_ranks())), false);
+    }
     uint count = min(ranked_count, MAX_LOGPROBS), i = 2u * thread_id();
     if (i == 0u) scratch_quads[scouted_quad()] = uvec4(best_key, floatBitsToUint(total), count, 0u);
     if (i < count)

@@ -187,6 +187,7 @@ DEVICE uint key_of(uint bits) {
     return score == -HUGE ? 0u : ordered(score);
 }
 DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
+DEVICE float score_or_least(uint key) { return score_of(max(key, ordered(-HUGE))); }  // for a key that may be 0
 
 // A logit's order is ordered() of it as it stands, so that a range of keys is a range of orders. NaN is in none.
 #define ORDER_OF_ZEROS (SIGN - SMALLEST_BITS)  // the subnormals begin here
