@@ -77,7 +77,7 @@ class VulkanDevice(Gpu):
         # An adopted manager may not have enabled the extension.
         self._float_controls = physical.float_controls and manager is None
         extensions = ["VK_KHR_shader_float_controls"] * self._float_controls
-        self.manager = manager or kp.Manager(info.index, [], extensions)
+        self.manager = manager or kp.Manager(info.index, [physical.queue_family], extensions)
         self.lock = threading.RLock()  # a Vulkan queue takes one submission at a time
         self.library = Kompute(self)
         self.collecting: Recording | None = None

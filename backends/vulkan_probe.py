@@ -43,6 +43,7 @@ class PhysicalDevice:
     subgroup_size: int
     subgroup_arithmetic: bool
     float_controls: bool
+    queue_family: int
     extensions: frozenset[str]
 
 
@@ -65,6 +66,7 @@ _API_1_1 = 1 << 22 | 1 << 12  # What Kompute asks for.
 _PORTABILITY = "VK_KHR_portability_enumeration"
 _ENUMERATE_PORTABILITY = 0x1
 _COMPUTE_STAGE = 0x20
+_GRAPHICS_QUEUE, _COMPUTE_QUEUE = 0x1, 0x2
 _BASIC_AND_ARITHMETIC = 0x1 | 0x4
 
 
@@ -103,6 +105,10 @@ class _InstanceCreateInfo(_Chained):
 
 class _Extension(Structure):
     _fields_ = (("extensionName", c_char * 256), ("specVersion", c_uint32))
+
+
+class _QueueFamily(Structure):
+    _fields_ = (("queueFlags", c_uint32), ("_rest", c_uint32 * 5))
 
 
 class _Limits(Structure):
@@ -194,7 +200,7 @@ def probe() -> list[PhysicalDevice]:
 
 def _call(function: Any, *arguments: Any) -> None:
     result = function(*arguments)
-    if result < 0:
+    if result and result < 0:
         error = _ERRORS.get(result, f"VkResult {result}")
         raise BackendUnavailableError(
             f"No Vulkan driver works here: {function.__name__} gave {error}. {_GET_A_DRIVER}"
@@ -229,6 +235,12 @@ def _create_instance(loader: ctypes.CDLL) -> c_void_p:
     return instance
 
 
+def quickest_family(queue_flags: list[int]) -> int:
+    """A queue without graphics answers some microseconds sooner."""
+    computing = [index for index, flags in enumerate(queue_flags) if flags & _COMPUTE_QUEUE]
+    return min(computing, key=lambda index: queue_flags[index] & _GRAPHICS_QUEUE, default=0)
+
+
 def _describe(loader: ctypes.CDLL, index: int, handle: c_void_p) -> PhysicalDevice:
     properties = _Properties()
     loader.vkGetPhysicalDeviceProperties(handle, byref(properties))
@@ -243,6 +255,10 @@ def _describe(loader: ctypes.CDLL, index: int, handle: c_void_p) -> PhysicalDevi
     ):
         if known and properties.apiVersion >= _API_1_1:
             loader.vkGetPhysicalDeviceProperties2(handle, byref(_Properties2(pNext=ctypes.addressof(extra))))
+
+    list_families = loader.vkGetPhysicalDeviceQueueFamilyProperties
+    list_families.restype = None
+    families = _enumerate(list_families, _QueueFamily, handle)
 
     limits, api = properties.limits, properties.apiVersion
     driver_name = f"{_text(driver.driverName)} {_text(driver.driverInfo)}".strip()
@@ -262,5 +278,6 @@ def _describe(loader: ctypes.CDLL, index: int, handle: c_void_p) -> PhysicalDevi
         subgroup_arithmetic=bool(subgroup.supportedStages & _COMPUTE_STAGE)
         and subgroup.supportedOperations & _BASIC_AND_ARITHMETIC == _BASIC_AND_ARITHMETIC,
         float_controls=bool(floats.roundingModeRTE[1] and floats.signedZeroInfNanPreserve[1]),
+        queue_family=quickest_family([family.queueFlags for family in families]),
         extensions=extensions,
     )

@@ -305,6 +305,13 @@ def test_the_probe_agrees_with_kompute(manager):
         assert (device.kind == "software") == device.name.startswith(("llvmpipe", "SwiftShader"))
 
 
+@pytest.mark.parametrize(
+    ("queue_flags", "family"), [([0xF], 0), ([0xF, 0xC, 0xE, 0xE], 2), ([0x5, 0x4, 0x7], 2), ([0x6, 0x7], 0)]
+)
+def test_the_queue_computes_and_if_possible_has_no_graphics(queue_flags, family):
+    assert vulkan_probe.quickest_family(queue_flags) == family
+
+
 def test_the_probe_names_a_missing_loader(monkeypatch, tmp_path):
     monkeypatch.setattr(vulkan_probe, "_LOADER", str(tmp_path / "absent"))
     with pytest.raises(BackendUnavailableError, match="libvulkan1"):
