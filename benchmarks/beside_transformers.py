@@ -7,7 +7,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -19,6 +19,7 @@ from .workloads import Cell, row_params
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS = 16, 24
+_TURNS = 5
 _ARCHITECTURE = {
     "vocab_size": 49_152,
     "hidden_size": 576,
@@ -89,23 +90,27 @@ def load_model() -> tuple[Any, str]:
 
 def _tokens_per_second(generate: Callable[..., Any], rows: int) -> float:
     prompt = torch.arange(100, 100 + PROMPT_TOKENS, device=home()).repeat(rows, 1)
-    rates = []
-    for _ in range(4):
-        start = time.perf_counter()
-        output = generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=NEW_TOKENS)
-        rates.append(output[:, PROMPT_TOKENS:].cpu().numel() / (time.perf_counter() - start))
-    return float(statistics.median(rates[1:]))  # the first run warms up every length
+    start = time.perf_counter()
+    output = generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=NEW_TOKENS)
+    return float(output[:, PROMPT_TOKENS:].cpu().numel() / (time.perf_counter() - start))
+
+
+@cache
+def _generation_rates(cell: Cell) -> list[float]:
+    """Ours and transformers'. They take turns, since the host's speed drifts by more than they differ."""
+    (model, _), params = load_model(), row_params(cell.workload, 0)
+    settings = {"temperature": params.temperature, "top_k": params.top_k, "top_p": params.top_p}
+    both = (
+        partial(import_module("gpusample.integrations.transformers").generate, model, params),
+        partial(model.generate, do_sample=True, **settings),
+    )
+    turns = [[_tokens_per_second(generate, cell.rows) for generate in both] for _ in range(1 + _TURNS)]
+    return [statistics.median(rates) for rates in zip(*turns[1:], strict=True)]  # the first warms up
 
 
 def generate_ours(cell: Cell) -> float:
-    generate = import_module("gpusample.integrations.transformers").generate
-    (model, _), params = load_model(), row_params(cell.workload, 0)
-    return _tokens_per_second(lambda **inputs: generate(model, params, **inputs), cell.rows)
+    return _generation_rates(cell)[0]
 
 
 def generate_transformers(cell: Cell) -> float:
-    (model, _), params = load_model(), cell.spec.params[0]
-    settings = {"temperature": params.temperature, "top_k": params.top_k, "top_p": params.top_p}
-    return _tokens_per_second(
-        lambda **inputs: model.generate(do_sample=True, **settings, **inputs), cell.rows
-    )
+    return _generation_rates(cell)[1]

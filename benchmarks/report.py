@@ -34,8 +34,8 @@ _METHOD = """\
   They are rewound between replays. Masks are on the device, one a row, and allow a random 7 tokens in 8.
   Drafts are each position's best token, and `draft_probs` is its softmax at T 1.
 - A goal that lies beyond the limit becomes one read of the logits plus 10%.
-- `generate` is chat on a bfloat16 model in eager mode: a prompt of 16 tokens and 24 new ones, the median of
-  three.
+- `generate` is chat on a bfloat16 model in eager mode: a prompt of 16 tokens and 24 new ones. The two
+  samplers take turns, and each figure is the median of five.
 """
 
 
