@@ -79,7 +79,8 @@ class GpuEngine(Engine):
         resident = [entry for entry in group.members if entry.block]
         if len(resident) > 1:
             fields = Fields.of(len(resident), 1, -1)
-            lengths = self._answer(Call(Action.MEASURE, {}), Group([*resident]), fields, NUMPY, 0).head()
+            answer = self._answer(Call(Action.MEASURE, {}), Group([*resident]), fields, NUMPY, 0)
+            lengths = answer.head().tolist()
         else:
             with self._residence.apart_from_graphs():
                 lengths = [self._state.length(entry.block) for entry in resident if entry.block]
