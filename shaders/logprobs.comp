@@ -75,8 +75,10 @@ uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
 uvec4 streamed(uvec4 quad) { return quad; }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
-uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[either(wanted, at + offset, 0u)], 0u); }
 void start_afresh() {}
+
+// Were the address to depend on `wanted`, NVIDIA's driver would await these loads two at a time.
+uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[min(at + offset, uint(scratch.length()) - 1u)], 0u); }
 
 uint logits_half(uint at) { return logits[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
 uint unconditional_half(uint at) { return unconditional[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
@@ -633,12 +635,13 @@ DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at(
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 
-// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
-DEVICE uint find_row() {
+DEVICE void find_row() {
     veil = 0u;
     block = blocks[blocks_at + group_y()];
-    return thread_id() < RECORD_WORDS ? state[block + thread_id()] : 0u;
 }
+
+// Only the host writes the record, so this need not await the previous kernel.
+DEVICE uint own_record_word() { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
 // Needs a barrier after it, before any use of the row_ fields.
 DEVICE void share_record(uint word) {
@@ -646,13 +649,16 @@ DEVICE void share_record(uint word) {
 }
 
 DEVICE void open_row() {
-    share_record(find_row());
+    find_row();
+    share_record(own_record_word());
     barrier();
 }
 
+DEVICE void read_progress() { progress = state_quads[(block >> 2) + unforeseen_zero()]; }
+
 DEVICE void await_progress() {
     await_previous();
-    progress = state_quads[(block >> 2) + unforeseen_zero()];
+    read_progress();
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
@@ -1250,6 +1256,12 @@ DEVICE OwnWords first_words(uint array) {
     return own;
 }
 
+// For words that were loaded while chunk_count was only a bound.
+DEVICE void forget_absent(INOUT(OwnWords) own) {
+    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++)
+        own.first.word[turn] = either(thread_id() + turn * WORKGROUP_SIZE < chunk_count, own.first.word[turn], 0u);
+}
+
 DEVICE uint lot_maximum(ChunkWords words) {
     uint most = 0u;
     UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) most = max(most, words.word[turn]);
@@ -1272,17 +1284,17 @@ DEVICE OwnWords own_maxima() {
 
 // Lists the chunks whose word reaches the bound. If they fit, a barrier must come before the next call.
 DEVICE void list_chunks(OwnWords own, uint bound) {
-    ChunkWords words = own.first;
-    [[dont_unroll]] for (uint first = thread_id(); own.most >= bound;) {
-        uint reaching = 0u;
-        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) reaching |= either(words.word[turn] >= bound, 1u << turn, 0u);
-        [[dont_unroll]] for (; reaching != 0u; reaching &= reaching - 1u) {
-            uint slot = claim(0u, 1u) - counted.x;
-            if (slot < CAPACITY) chunk_list[slot] = first + lowest_bit(reaching) * WORKGROUP_SIZE;
+    if (own.most >= bound) {
+        ChunkWords words = own.first;
+        [[dont_unroll]] for (uint lot = 0u; lot < chunk_count; lot += LOT_SPAN) {
+            uint first = lot + thread_id(), reaching = 0u;
+            if (lot != 0u) words = chunk_words(own.array, first);
+            UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) reaching |= either(words.word[turn] >= bound, 1u << turn, 0u);
+            [[dont_unroll]] for (; reaching != 0u; reaching &= reaching - 1u) {
+                uint slot = claim(0u, 1u) - counted.x;
+                if (slot < CAPACITY) chunk_list[slot] = first + lowest_bit(reaching) * WORKGROUP_SIZE;
+            }
         }
-        first += LOT_SPAN;
-        if (first >= chunk_count) break;
-        words = chunk_words(own.array, first);
     }
     barrier();
     listed_count = counters[0] - counted.x;
@@ -1413,11 +1425,10 @@ DEVICE uint bound_for_count(OwnWords own, uint count) {
         if (may_survive(own_best)) atomicAdd(histogram[bin_below_best(own_best)], 1u);
     } else {
         ChunkWords keys = own.first;
-        [[dont_unroll]] for (uint next = thread_id() + LOT_SPAN;; next += LOT_SPAN) {
+        [[dont_unroll]] for (uint lot = 0u; lot < chunk_count; lot += LOT_SPAN) {
+            if (lot != 0u) keys = chunk_words(own.array, lot + thread_id());
             UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++)
                 if (may_survive(keys.word[turn])) atomicAdd(histogram[bin_below_best(keys.word[turn])], 1u);
-            if (next >= chunk_count) break;
-            keys = chunk_words(own.array, next);
         }
     }
     barrier();
@@ -1702,17 +1713,20 @@ DEVICE uvec2 workgroup_scan_ranked(Cut cut) {
     if (ranked_count == 0u) return WIDE_ZERO;
     if (!cut.by_mass && !wide_less(kept.first, ranked(0u)))
         return cut.target.x <= ranked_count ? ranked(cut.target.x - 1u) : WIDE_ZERO;
-    [[dont_unroll]] for (uint first = 0u; first < ranked_count; first += WORKGROUP_SIZE) {
+    uvec2 reached = WIDE_ZERO;
+    bool searching = true;
+    [[dont_unroll]] for (uint first = 0u; searching; first += WORKGROUP_SIZE) {
         uint i = first + thread_id();
         uvec2 rank = i < ranked_count ? ranked(i) : WIDE_ZERO, weight = WIDE_ZERO;
         if (holds(kept, rank)) weight = weight_of(cut, rank.y);
         Scan scan = workgroup_scan(weight, true);
-        if (!wide_less(scan.total, cut.target))
-            return workgroup_max(wide_less(wide_add(scan.ahead, weight), cut.target) ? WIDE_ZERO : rank);
-        if (wide_less(ranked(first), kept.last)) break;
+        reached = either_wide(wide_less(wide_add(scan.ahead, weight), cut.target), WIDE_ZERO, rank);
+        bool short_of = wide_less(scan.total, cut.target), more = first + WORKGROUP_SIZE < ranked_count;
+        bool past = wide_less(ranked(first), kept.last);
+        searching = short_of && more && !past;
         cut.target = wide_sub(cut.target, scan.total);
     }
-    return WIDE_ZERO;
+    return workgroup_max(reached);
 }
 
 // The rank at which the sorted tokens reach the target, or zero.
@@ -1720,17 +1734,20 @@ DEVICE uvec2 subgroup_scan_ranked(Cut cut) {
     if (ranked_count == 0u) return WIDE_ZERO;
     if (!cut.by_mass && !wide_less(kept.first, candidate(0u)))
         return cut.target.x <= ranked_count ? candidate(cut.target.x - 1u) : WIDE_ZERO;
-    [[dont_unroll]] for (uint first = 0u; first < ranked_count; first += subgroup_width()) {
+    uvec2 reached = WIDE_ZERO;
+    bool searching = true;
+    [[dont_unroll]] for (uint first = 0u; searching; first += subgroup_width()) {
         uint i = first + lane_id();
         uvec2 rank = i < ranked_count ? candidate(i) : WIDE_ZERO, weight = WIDE_ZERO;
         if (holds(kept, rank)) weight = weight_of(cut, rank.y);
         Scan scan = subgroup_scan(weight, true);
-        if (!wide_less(scan.total, cut.target))
-            return subgroup_max(wide_less(wide_add(scan.ahead, weight), cut.target) ? WIDE_ZERO : rank);
-        if (wide_less(candidate(first), kept.last)) break;
+        reached = either_wide(wide_less(wide_add(scan.ahead, weight), cut.target), WIDE_ZERO, rank);
+        bool short_of = wide_less(scan.total, cut.target), more = first + subgroup_width() < ranked_count;
+        bool past = wide_less(candidate(first), kept.last);
+        searching = short_of && more && !past;
         cut.target = wide_sub(cut.target, scan.total);
     }
-    return WIDE_ZERO;
+    return subgroup_max(reached);
 }
 
 // A token's place in the cut's order: the larger one comes first.

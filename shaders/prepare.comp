@@ -75,8 +75,10 @@ uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
 uvec4 streamed(uvec4 quad) { return quad; }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
-uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[either(wanted, at + offset, 0u)], 0u); }
 void start_afresh() {}
+
+// Were the address to depend on `wanted`, NVIDIA's driver would await these loads two at a time.
+uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[min(at + offset, uint(scratch.length()) - 1u)], 0u); }
 
 uint logits_half(uint at) { return logits[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
 uint unconditional_half(uint at) { return unconditional[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
@@ -633,12 +635,13 @@ DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at(
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 
-// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
-DEVICE uint find_row() {
+DEVICE void find_row() {
     veil = 0u;
     block = blocks[blocks_at + group_y()];
-    return thread_id() < RECORD_WORDS ? state[block + thread_id()] : 0u;
 }
+
+// Only the host writes the record, so this need not await the previous kernel.
+DEVICE uint own_record_word() { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
 // Needs a barrier after it, before any use of the row_ fields.
 DEVICE void share_record(uint word) {
@@ -646,13 +649,16 @@ DEVICE void share_record(uint word) {
 }
 
 DEVICE void open_row() {
-    share_record(find_row());
+    find_row();
+    share_record(own_record_word());
     barrier();
 }
 
+DEVICE void read_progress() { progress = state_quads[(block >> 2) + unforeseen_zero()]; }
+
 DEVICE void await_progress() {
     await_previous();
-    progress = state_quads[(block >> 2) + unforeseen_zero()];
+    read_progress();
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
