@@ -31,12 +31,16 @@ _MOST_LOOSE = 1 << 14
 _SPARE_LOOSE = 512  # for biases and stop tokens
 _LOOP_BOUND_VOCABULARY = 1 << 18  # above it, lavapipe's loop limit calls for the widest workgroup
 
-_BULKY = Option.SORTED | Option.MEASURED | Option.DRAFT_PROBS | Option.MASK_BYTES
-# What a kernel's trimmed twins leave out, by its name, `full` and `race`. One of finish's two keeps the race.
-_TRIMMED_OF = {
-    ("finish", 0, 0): int(_BULKY | Option.RACE | Option.SUMMARY),
-    ("finish", 1, 0): int(_BULKY | Option.RACE),
-    ("prepare", 1, 0): int(Option.MASK_BYTES),
+_RARE = Option.SORTED | Option.MASK_BYTES
+_MEASURING = Option.MEASURED | Option.DRAFT_PROBS
+# What each of a kernel's trimmed twins leaves out, by its name, `full` and `race`. The smallest comes first.
+_TWINS_LACK = {
+    ("finish", 0, 0): (
+        _RARE | _MEASURING | Option.SUMMARY | Option.RACE,
+        _RARE | _MEASURING | Option.SUMMARY,
+    ),
+    ("finish", 1, 0): (_RARE | _MEASURING | Option.RACE, _RARE | _MEASURING, _RARE | Option.RACE),
+    ("prepare", 1, 0): (Option.MASK_BYTES,),
 }
 
 
@@ -99,8 +103,11 @@ class Planner:
 
     def trimmed(self, kernel: Kernel, options: int) -> Kernel:
         """Code that a launch never runs still costs it branches, registers and room in the cache."""
-        absent = _TRIMMED_OF.get((kernel.name, kernel.full, kernel.race), 0) & ~int(options & Option.RACE)
-        return kernel._replace(absent=absent) if self._trims and not options & absent else kernel
+        return next((twin for twin in self._twins(kernel) if not options & twin.absent), kernel)
+
+    def _twins(self, kernel: Kernel) -> list[Kernel]:
+        lacks = _TWINS_LACK.get((kernel.name, kernel.full, kernel.race), ()) if self._trims else ()
+        return [kernel._replace(absent=int(options)) for options in lacks]
 
     def every_kernel(self) -> list[Kernel]:
         sort, race = self._plan != "select", self._plan != "sort"
@@ -113,11 +120,7 @@ class Planner:
             kernels += [self.sort_tiles(full)] * sort
             kernels += [self.prepare(dtype, full, races) for dtype in range(3) for races in {False, race}]
         always = Option.SORTED if self._plan == "sort" else 0
-        kernels += [self.trimmed(kernel, always) for kernel in kernels]
-        if race:
-            kernels += [
-                self.trimmed(self.per_row("finish", full, False), Option.RACE) for full in (False, True)
-            ]
+        kernels += [twin for kernel in kernels for twin in self._twins(kernel) if not always & twin.absent]
         return list(dict.fromkeys(kernels))
 
 

@@ -13,6 +13,7 @@ from conftest import require
 
 import gpusample as gs
 from gpusample import parity
+from gpusample.arguments import Option
 from gpusample.cli import main
 from gpusample.parity.compare import golden_tokens
 from gpusample.reference import noise
@@ -68,14 +69,22 @@ def test_cuda_without_overlapping_launches(name, pretend):
     assert parity.first_difference(parity.run(parity.CASES[name], "cuda"), reference(name)) is None
 
 
-@pytest.mark.parametrize(("name", "full"), [("filters/peaked-40001", 0), ("histories/all-top-k", 1)])
-def test_trimmed_kernels_which_only_hardware_takes(name, full, pretend):
+@pytest.mark.parametrize(
+    ("name", "full", "kept"),
+    [
+        ("filters/peaked-40001", 0, 0),
+        ("near_ties/top-p", 0, Option.RACE),
+        ("histories/all-top-k", 1, 0),
+        ("histories/penalties", 1, Option.RACE),
+        ("histories/verify-probs-plain", 1, Option.DRAFT_PROBS),
+    ],
+)
+def test_trimmed_kernels_which_only_hardware_takes(name, full, kept, pretend):
     device = require("vulkan")
     pretend(device, "info", dataclasses.replace(device.info, kind="integrated"))
     assert parity.first_difference(parity.run(parity.CASES[name], "vulkan"), reference(name)) is None
-    assert any(
-        kernel.name == "finish" and kernel.absent and kernel.full == full for kernel in device._compiled
-    )
+    twins = [kernel for kernel in device._compiled if kernel.name == "finish" and kernel.absent]
+    assert (full, kept) in [(twin.full, ~twin.absent & (Option.RACE | Option.DRAFT_PROBS)) for twin in twins]
 
 
 def test_every_case_and_no_other_has_golden_tokens():

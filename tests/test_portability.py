@@ -148,7 +148,8 @@ def visit_every_kernel(backend, plan, vocab_size=5003):
     np.testing.assert_array_equal(
         gs.filter_logits(logits, lean, **options), gs.filter_logits(logits, lean, **CPU)
     )
-    for params in (CHAT, CHAT.replace(repetition_penalty=1.2, dry_multiplier=1, logprobs=2)):  # trimmed twins
+    penalised = CHAT.replace(repetition_penalty=1.2, dry_multiplier=1, logprobs=2)
+    for params in (CHAT, CHAT.replace(top_k=0), penalised, penalised.replace(top_k=0)):  # trimmed twins
         with Twins(options, vocab_size, [params]) as twins:
             twins.step()
     with Twins(options, vocab_size, all_params) as twins:
