@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import CHAT, CPU, REMEMBERING, Twins, assert_same, random_logits
+from support import CHAT, CPU, REMEMBERING, Twins, add_all, assert_same, random_logits
 
 import gpusample as gs
 
@@ -53,6 +53,20 @@ def test_any_number_of_biases(gpu_backend, biases):
     with Twins({"backend": gpu_backend}, VOCAB, all_params) as twins:
         for _ in range(4):
             twins.step()
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(50, 0.9), (0, 0.7), (0, 1)])
+@pytest.mark.parametrize("biases", [1, 6, 63])
+def test_a_row_ignores_the_biased_tokens_of_the_step_before(gpu_backend, top_k, top_p, biases):
+    """Their scores, just below its best, still lie in the scratch that it inherits."""
+    logits = random_logits(biases, 32, VOCAB)
+    logits[:, :100], logits[:, -1] = 0, 9
+    with gs.Sampler(VOCAB, backend=gpu_backend) as sampler, gs.Sampler(VOCAB, **CPU) as oracle:
+        for bias in (dict.fromkeys(range(100), 8.9), dict.fromkeys(range(biases), 1)):
+            all_params = [
+                CHAT.replace(top_k=top_k, top_p=top_p, logit_bias=bias, seed=row) for row in range(32)
+            ]
+            assert_same(*(each.step(logits, add_all(each, all_params)) for each in (sampler, oracle)))
 
 
 def test_a_tally_that_outgrows_its_threads_and_shrinks_again(gpu_backend):
