@@ -75,10 +75,8 @@ uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
 uvec4 streamed(uvec4 quad) { return quad; }
 uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
+uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[either(wanted, at + offset, 0u)], 0u); }
 void start_afresh() {}
-
-// Were the address to depend on `wanted`, NVIDIA's driver would await these loads two at a time.
-uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[min(at + offset, uint(scratch.length()) - 1u)], 0u); }
 
 uint logits_half(uint at) { return logits[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
 uint unconditional_half(uint at) { return unconditional[at >> 1] >> (at & 1u) * 16u & 0xffffu; }

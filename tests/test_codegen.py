@@ -104,6 +104,14 @@ def test_one_call_leads_to_each_subgroup_operation(name):
     assert counts == (set() if name in ("copy", "expand", "sort_tiles") else {1})
 
 
+@pytest.mark.skipif(not shutil.which("spirv-dis"), reason="needs spirv-tools")
+@pytest.mark.parametrize("name", codegen.KERNELS)
+def test_no_module_asks_for_a_buffers_length(name):
+    """On NVIDIA's driver, loads clamped to it gave wrong values, which lavapipe cannot show."""
+    listing = subprocess.run(["spirv-dis", "-"], input=codegen.spirv(name), capture_output=True, check=True)
+    assert b"OpArrayLength" not in listing.stdout
+
+
 @pytest.mark.parametrize("kernel", variants(CudaDevice.limits), ids=lambda kernel: "-".join(map(str, kernel)))
 def test_every_variant_compiles_for_hopper(nvrtc, kernel):
     assert f"'{kernel.name}' for 'sm_90'" in compile_cuda(nvrtc, kernel, "sm_90")
