@@ -21,6 +21,10 @@ from gpusample.planner import Planner
 STALE = "shaders/ is stale: run `python -m gpusample.codegen`"
 
 
+def disassembled(module):
+    return subprocess.run(["spirv-dis", "-"], input=module, capture_output=True, check=True).stdout.decode()
+
+
 def variants(limits):
     device = SimpleNamespace(
         limits=limits, multiprocessors=64, overlaps_launches=True, info=SimpleNamespace(kind="discrete")
@@ -79,7 +83,7 @@ def test_no_shader_is_left_over_and_every_kernel_is_used():
 def test_modules_with_float_controls_are_valid(name):
     module = with_float_controls(codegen.spirv(name))
     subprocess.run(["spirv-val", "--target-env", "vulkan1.1", "-"], input=module, check=True)
-    text = subprocess.run(["spirv-dis", "-"], input=module, capture_output=True, check=True).stdout.decode()
+    text = disassembled(module)
     assert "RoundingModeRTE 32" in text
     assert "SignedZeroInfNanPreserve 32" in text
 
@@ -88,10 +92,8 @@ def test_modules_with_float_controls_are_valid(name):
 @pytest.mark.parametrize("name", codegen.KERNELS)
 def test_one_call_leads_to_each_subgroup_operation(name):
     """NVIDIA's driver miscompiles one that two calls share."""
-    listing = subprocess.run(["spirv-dis", "-"], input=codegen.spirv(name), capture_output=True, check=True)
-    functions = dict(
-        re.findall(r"(%\w+) = OpFunction (.*?)OpFunctionEnd", listing.stdout.decode(), re.DOTALL)
-    )
+    listing = disassembled(codegen.spirv(name))
+    functions = dict(re.findall(r"(%\w+) = OpFunction (.*?)OpFunctionEnd", listing, re.DOTALL))
     callers = {function: [] for function in functions}
     for caller, body in functions.items():
         for callee in re.findall(r"OpFunctionCall %\w+ (%\w+)", body):
@@ -108,8 +110,7 @@ def test_one_call_leads_to_each_subgroup_operation(name):
 @pytest.mark.parametrize("name", codegen.KERNELS)
 def test_no_module_asks_for_a_buffers_length(name):
     """On NVIDIA's driver, loads clamped to it gave wrong values, which lavapipe cannot show."""
-    listing = subprocess.run(["spirv-dis", "-"], input=codegen.spirv(name), capture_output=True, check=True)
-    assert b"OpArrayLength" not in listing.stdout
+    assert "OpArrayLength" not in disassembled(codegen.spirv(name))
 
 
 @pytest.mark.parametrize("kernel", variants(CudaDevice.limits), ids=lambda kernel: "-".join(map(str, kernel)))
