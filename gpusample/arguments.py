@@ -86,6 +86,8 @@ class Option(IntFlag):
     SCORES = auto()  # expand writes scores, not probabilities
     CLEAR = auto()
     SEARCH = auto()
+    RESCORED = auto()  # some row is guided or rounded
+    PACK_MAXIMA = auto()  # prepare also writes the best key of each of a chunk's four packs
 
 
 class Summary(IntEnum):
@@ -106,7 +108,7 @@ class Summary(IntEnum):
     LAST_KEY = auto()
 
 
-MAXIMA_AT = 32  # each chunk's best key; for a race, then its bound, then its mass
+MAXIMA_AT = 32  # each chunk's best key; then a race's bounds and masses, or the packs' best keys
 MARKS_HEAD = 4  # words between the marks' bitmap and their table
 SCOUTED_HEAD = 4  # words ahead of a scout's ranks
 PACK = 8  # adjacent tokens, the unit of loading

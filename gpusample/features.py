@@ -13,6 +13,7 @@ from .params import SamplingParams
 PENALTIES = frozenset({"repetition_penalty", "frequency_penalty", "presence_penalty"})
 SEARCHES = frozenset({"dry_multiplier", "no_repeat_ngram_size", "bad_words_ids"})  # these read the history
 TALLIED = PENALTIES | {"logit_bias", "min_tokens"}  # these look tokens up in the tally
+RESCORING = frozenset({"guidance_scale", "round_bf16"})  # these change every score
 _LEAST_BAD_WORDS = 1024  # a batch that allows any has room for this many
 
 

@@ -17,7 +17,7 @@ from .arguments import (
 from .arrays import FLOAT_TYPES
 from .backends.base import Gpu, Kernel, Launch
 from .calls import Action, Call, Expansion, Vocabulary
-from .features import PENALTIES, SEARCHES, TALLIED, Features
+from .features import PENALTIES, RESCORING, SEARCHES, TALLIED, Features
 from .limits import MAX_DRAFT, MAX_LOGPROBS
 from .records import bitmap_words, round_up
 from .result import Fields
@@ -27,21 +27,32 @@ _MOST_CHUNKS = 8192  # more would slow finish down
 _WIDE_ROW, _NARROW_ROW = (512, 2048), (256, 1024)  # a workgroup that finishes a row, and its candidates
 _FEW_ROWS = 32
 _MOST_SCOUTS = 64  # more would only queue behind the rows
+_MANY_CANDIDATES = 256  # for more, a maximum for each pack saves finish more than it costs prepare
 _MOST_LOOSE = 1 << 14
 _SPARE_LOOSE = 512  # for biases and stop tokens
 _LOOP_BOUND_VOCABULARY = 1 << 18  # above it, lavapipe's loop limit calls for the widest workgroup
 
-_RARE = Option.SORTED | Option.MASK_BYTES
-_MEASURING = Option.MEASURED | Option.DRAFT_PROBS
+_RARE_RULES = Option.MASK_BYTES | Option.RESCORED
+_RARE = Option.SORTED | _RARE_RULES
+_UNUSUAL = _RARE | Option.MEASURED | Option.DRAFT_PROBS
+_BEYOND_TOKENS = _UNUSUAL | Option.SUMMARY | Option.SCOUTED
 # What each of a kernel's trimmed twins leaves out, by its name, `full` and `race`. The smallest comes first.
 _TWINS_LACK = {
     ("finish", 0, 0): (
-        _RARE | _MEASURING | Option.SUMMARY | Option.RACE,
-        _RARE | _MEASURING | Option.SUMMARY,
+        _BEYOND_TOKENS | Option.RACE | Option.PACK_MAXIMA,
+        _BEYOND_TOKENS | Option.RACE,
+        _BEYOND_TOKENS | Option.PACK_MAXIMA,
     ),
-    ("finish", 1, 0): (_RARE | _MEASURING | Option.RACE, _RARE | _MEASURING, _RARE | Option.RACE),
-    ("prepare", 1, 0): (Option.MASK_BYTES,),
+    ("finish", 1, 0): (
+        _BEYOND_TOKENS | Option.RACE,
+        _UNUSUAL | Option.RACE,
+        _UNUSUAL,
+        _RARE | Option.RACE,
+    ),
+    ("prepare", 0, 0): (Option.PACK_MAXIMA,),
+    ("prepare", 1, 0): (_RARE_RULES | Option.LOGPROBS, _RARE_RULES),
 }
+_RESIDENT_TWINS = {"prepare": 7}  # they need fewer registers, and more groups hide the wait for a row's record
 
 
 class Rows(NamedTuple):
@@ -107,7 +118,8 @@ class Planner:
 
     def _twins(self, kernel: Kernel) -> list[Kernel]:
         lacks = _TWINS_LACK.get((kernel.name, kernel.full, kernel.race), ()) if self._trims else ()
-        return [kernel._replace(absent=int(options)) for options in lacks]
+        resident = _RESIDENT_TWINS.get(kernel.name, kernel.resident_groups)
+        return [kernel._replace(absent=int(options), resident_groups=resident) for options in lacks]
 
     def every_kernel(self) -> list[Kernel]:
         sort, race = self._plan != "select", self._plan != "sort"
@@ -148,6 +160,7 @@ class Plan:
             self._measured = call.expansion == Expansion.PROBS or "draft_probs" in call.inputs
             self._race = features.race and not (sort or self._measured or call.expansion)
             self._raw = "raw" in features.logprob_modes
+            self._full = bool(features.scoring or "mask" in call.inputs)
             self._scouts = (
                 self._raw and not kernels.overlaps_launches and rows * call.positions <= _MOST_SCOUTS
             )
@@ -181,7 +194,13 @@ class Plan:
             "sorted_at": sorted_words,
             "merged_at": sorted_words,
         }
-        offsets, end = {}, MAXIMA_AT + (chunks + self._loose) * (3 if self._race else 2 if self._sort else 1)
+        self._pack_maxima = (
+            shift == 2
+            and self._features.candidates > _MANY_CANDIDATES
+            and not (self._full or self._raw or self._race or self._sort)
+        )
+        each = 5 if self._pack_maxima else 3 if self._race else 2 if self._sort else 1
+        offsets, end = {}, MAXIMA_AT + (chunks + self._loose) * each
         for name, size in sizes.items():
             offsets[name], end = end, end + round_up(size, 4)
         stride = round_up(end, 32)
@@ -214,8 +233,7 @@ class Plan:
     def _draw_launches(self, scalars: Scalars, rows: int) -> list[Launch]:
         call, features, kernels = self._call, self._features, self._kernels
         mask, dtype = call.inputs.get("mask"), FLOAT_TYPES.index(call.inputs["logits"].dtype)
-        full = bool(features.scoring or mask)
-        processed = "processed" in features.logprob_modes
+        full, processed = self._full, "processed" in features.logprob_modes
         # What scores the row again must do so before the history changes.
         fused = call.action == Action.DRAW and not (call.push and (processed or call.expansion))
         conditions = {
@@ -229,6 +247,8 @@ class Plan:
             Option.SORTED: self._sort,
             Option.SUMMARY: not fused or features.logprob_modes or call.expansion,
             Option.LOGPROBS: features.logprob_modes,
+            Option.PACK_MAXIMA: self._pack_maxima,
+            Option.RESCORED: features.scoring & RESCORING,
             Option.SCOUTED: self._scouts,
             Option.SCORES: call.expansion == Expansion.SCORES,
         }

@@ -59,7 +59,7 @@ uint group_z() { return gl_WorkGroupID.z; }
 uint groups_x() { return gl_NumWorkGroups.x; }
 
 void buffer_barrier() {
-    memoryBarrierBuffer();
+    groupMemoryBarrier();
     barrier();
 }
 

@@ -59,7 +59,7 @@ uint group_z() { return gl_WorkGroupID.z; }
 uint groups_x() { return gl_NumWorkGroups.x; }
 
 void buffer_barrier() {
-    memoryBarrierBuffer();
+    groupMemoryBarrier();
     barrier();
 }
 
@@ -515,6 +515,8 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define OPTION_SCORES 16384u
 #define OPTION_CLEAR 32768u
 #define OPTION_SEARCH 65536u
+#define OPTION_RESCORED 131072u
+#define OPTION_PACK_MAXIMA 262144u
 #define SUMMARY_TOKEN 0u
 #define SUMMARY_STATUS 1u
 #define SUMMARY_PASSED 2u
@@ -633,13 +635,16 @@ DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at(
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 
-DEVICE void find_row() {
+// A quad for each chunk: the best key of each of its packs.
+DEVICE bool has_pack_maxima() { return FULL == 0u && has_option(OPTION_PACK_MAXIMA); }
+DEVICE uint pack_maxima_quad(uint chunk) { return (scratch_at() + MAXIMA_AT + chunks >> 2) + chunk; }
+
+// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
+DEVICE uint find_row() {
     veil = 0u;
     block = blocks[blocks_at + group_y()];
+    return state[block + min(thread_id(), RECORD_WORDS - 1u)];
 }
-
-// Only the host writes the record, so this need not await the previous kernel.
-DEVICE uint own_record_word() { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
 // Needs a barrier after it, before any use of the row_ fields.
 DEVICE void share_record(uint word) {
@@ -647,16 +652,13 @@ DEVICE void share_record(uint word) {
 }
 
 DEVICE void open_row() {
-    find_row();
-    share_record(own_record_word());
+    share_record(find_row());
     barrier();
 }
 
-DEVICE void read_progress() { progress = state_quads[(block >> 2) + unforeseen_zero()]; }
-
 DEVICE void await_progress() {
     await_previous();
-    read_progress();
+    progress = state_quads[(block >> 2) + unforeseen_zero()];
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
@@ -907,9 +909,13 @@ DEVICE Values load_unconditional(uint pack) {
 
 // Bans every NaN, and says whether there was one.
 DEVICE bool drop_nans(INOUT(Values) values) {
-    uint largest = 0u;
-    UNROLL for (uint i = 0u; i < HELD; i++) largest = max(largest, values.bits[i] << 1);
-    bool found = is_nan(largest >> 1);
+    uint negative = 0u;
+    int positive = 0;
+    UNROLL for (uint i = 0u; i < HELD; i++) {  // nothing here is worth a register until the branch below
+        negative = max(negative, values.bits[i]);
+        positive = max(positive, int(values.bits[i]));
+    }
+    bool found = is_nan(max(negative & ~SIGN, uint(positive)));
     if (found) {
         UNROLL for (uint i = 0u; i < HELD; i++) if (is_nan(values.bits[i])) values.bits[i] = MINUS_INFINITY_BITS;
     }
@@ -979,7 +985,10 @@ DEVICE float rounded_to_bfloat16(float score) {
     return is_finite(score) ? saturate(uintBitsToFloat((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u)) : score;
 }
 
+DEVICE bool row_is_rescored() { return has_option(OPTION_RESCORED) && row_has(FLAG_GUIDED | FLAG_ROUNDED); }
+
 DEVICE float guided_and_rounded(float score, uint column) {
+    if (!has_option(OPTION_RESCORED)) return score;
     if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(column)));
     return row_has(FLAG_ROUNDED) ? rounded_to_bfloat16(score) : score;
 }
@@ -1064,9 +1073,8 @@ DEVICE void ban_all_but(INOUT(Values) values, uint allowed) {
 
 // Turns one pack's logits into scores. It is inlined in many places, so tokens take turns in one loop.
 DEVICE void apply_rules(INOUT(Values) values, uint pack, Rules rules) {
-    bool all_change = row_has(FLAG_GUIDED | FLAG_ROUNDED);
     uint outer_veil = veil;
-    [[dont_unroll]] for (uint left = either(all_change, ALL_BITS, rules.touched | rules.marked) & rules.allowed; left != 0u; left &= left - 1u) {
+    [[dont_unroll]] for (uint left = either(row_is_rescored(), ALL_BITS, rules.touched | rules.marked) & rules.allowed; left != 0u; left &= left - 1u) {
         uint index = lowest_bit(left), column = column_at(pack, index);
         veil = column >> 31;
         float score = guided_and_rounded(sanitize(pick(values, index)), min(column, vocab - 1u));

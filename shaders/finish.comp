@@ -59,7 +59,7 @@ uint group_z() { return gl_WorkGroupID.z; }
 uint groups_x() { return gl_NumWorkGroups.x; }
 
 void buffer_barrier() {
-    memoryBarrierBuffer();
+    groupMemoryBarrier();
     barrier();
 }
 
@@ -515,6 +515,8 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define OPTION_SCORES 16384u
 #define OPTION_CLEAR 32768u
 #define OPTION_SEARCH 65536u
+#define OPTION_RESCORED 131072u
+#define OPTION_PACK_MAXIMA 262144u
 #define SUMMARY_TOKEN 0u
 #define SUMMARY_STATUS 1u
 #define SUMMARY_PASSED 2u
@@ -633,13 +635,16 @@ DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at(
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 
-DEVICE void find_row() {
+// A quad for each chunk: the best key of each of its packs.
+DEVICE bool has_pack_maxima() { return FULL == 0u && has_option(OPTION_PACK_MAXIMA); }
+DEVICE uint pack_maxima_quad(uint chunk) { return (scratch_at() + MAXIMA_AT + chunks >> 2) + chunk; }
+
+// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
+DEVICE uint find_row() {
     veil = 0u;
     block = blocks[blocks_at + group_y()];
+    return state[block + min(thread_id(), RECORD_WORDS - 1u)];
 }
-
-// Only the host writes the record, so this need not await the previous kernel.
-DEVICE uint own_record_word() { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
 // Needs a barrier after it, before any use of the row_ fields.
 DEVICE void share_record(uint word) {
@@ -647,16 +652,13 @@ DEVICE void share_record(uint word) {
 }
 
 DEVICE void open_row() {
-    find_row();
-    share_record(own_record_word());
+    share_record(find_row());
     barrier();
 }
 
-DEVICE void read_progress() { progress = state_quads[(block >> 2) + unforeseen_zero()]; }
-
 DEVICE void await_progress() {
     await_previous();
-    read_progress();
+    progress = state_quads[(block >> 2) + unforeseen_zero()];
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
@@ -907,9 +909,13 @@ DEVICE Values load_unconditional(uint pack) {
 
 // Bans every NaN, and says whether there was one.
 DEVICE bool drop_nans(INOUT(Values) values) {
-    uint largest = 0u;
-    UNROLL for (uint i = 0u; i < HELD; i++) largest = max(largest, values.bits[i] << 1);
-    bool found = is_nan(largest >> 1);
+    uint negative = 0u;
+    int positive = 0;
+    UNROLL for (uint i = 0u; i < HELD; i++) {  // nothing here is worth a register until the branch below
+        negative = max(negative, values.bits[i]);
+        positive = max(positive, int(values.bits[i]));
+    }
+    bool found = is_nan(max(negative & ~SIGN, uint(positive)));
     if (found) {
         UNROLL for (uint i = 0u; i < HELD; i++) if (is_nan(values.bits[i])) values.bits[i] = MINUS_INFINITY_BITS;
     }
@@ -979,7 +985,10 @@ DEVICE float rounded_to_bfloat16(float score) {
     return is_finite(score) ? saturate(uintBitsToFloat((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u)) : score;
 }
 
+DEVICE bool row_is_rescored() { return has_option(OPTION_RESCORED) && row_has(FLAG_GUIDED | FLAG_ROUNDED); }
+
 DEVICE float guided_and_rounded(float score, uint column) {
+    if (!has_option(OPTION_RESCORED)) return score;
     if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(column)));
     return row_has(FLAG_ROUNDED) ? rounded_to_bfloat16(score) : score;
 }
@@ -1064,9 +1073,8 @@ DEVICE void ban_all_but(INOUT(Values) values, uint allowed) {
 
 // Turns one pack's logits into scores. It is inlined in many places, so tokens take turns in one loop.
 DEVICE void apply_rules(INOUT(Values) values, uint pack, Rules rules) {
-    bool all_change = row_has(FLAG_GUIDED | FLAG_ROUNDED);
     uint outer_veil = veil;
-    [[dont_unroll]] for (uint left = either(all_change, ALL_BITS, rules.touched | rules.marked) & rules.allowed; left != 0u; left &= left - 1u) {
+    [[dont_unroll]] for (uint left = either(row_is_rescored(), ALL_BITS, rules.touched | rules.marked) & rules.allowed; left != 0u; left &= left - 1u) {
         uint index = lowest_bit(left), column = column_at(pack, index);
         veil = column >> 31;
         float score = guided_and_rounded(sanitize(pick(values, index)), min(column, vocab - 1u));
@@ -1177,6 +1185,7 @@ DEVICE void resume_survivors() {
 #define LOT_SPAN (CHUNKS_AT_ONCE * WORKGROUP_SIZE)
 #define COMPARED_AT_ONCE 8u
 #define NO_BOUND ALL_BITS
+#define RANKS_EACH 4u  // CAPACITY is at most this many workgroups
 
 SHARED uvec2 candidates[CAPACITY + COMPARED_AT_ONCE];
 SHARED uint chunk_list[CAPACITY];
@@ -1187,6 +1196,7 @@ uint maxima;        // where each chunk's best key lies in scratch
 uint chunk_count;   // with the loose tokens
 uint own_best;      // of this thread's chunks
 uint listed_count;
+uint listed_shift;  // log2 of the packs that an entry stands for
 uint listed_bound;  // the list has every chunk that reaches this key
 bool whole_row;     // the sorted row is the source
 uint ranked_count;
@@ -1208,6 +1218,7 @@ DEVICE void open_source(bool raw, bool sorted, uint loose) {
     maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
     chunk_count = chunks + loose;
     listed_count = 0u;
+    listed_shift = chunk_shift;
     listed_bound = NO_BOUND;
     whole_row = sorted;
     ranked_count = sorted ? vocab : 0u;
@@ -1254,12 +1265,6 @@ DEVICE OwnWords first_words(uint array) {
     return own;
 }
 
-// For words that were loaded while chunk_count was only a bound.
-DEVICE void forget_absent(INOUT(OwnWords) own) {
-    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++)
-        own.first.word[turn] = either(thread_id() + turn * WORKGROUP_SIZE < chunk_count, own.first.word[turn], 0u);
-}
-
 DEVICE uint lot_maximum(ChunkWords words) {
     uint most = 0u;
     UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) most = max(most, words.word[turn]);
@@ -1280,6 +1285,19 @@ DEVICE OwnWords own_maxima() {
     return own;
 }
 
+// Ends a listing.
+DEVICE void count_listed(uint bound) {
+    barrier();
+    uint added = counters[0] - counted.x;
+    counted.x += added;
+    listed_count += added;
+    listed_bound = bound;
+    if (listed_count > CAPACITY) {
+        listed_bound = NO_BOUND;
+        barrier();
+    }
+}
+
 // Lists the chunks whose word reaches the bound. If they fit, a barrier must come before the next call.
 DEVICE void list_chunks(OwnWords own, uint bound) {
     if (own.most >= bound) {
@@ -1294,14 +1312,32 @@ DEVICE void list_chunks(OwnWords own, uint bound) {
             }
         }
     }
-    barrier();
-    listed_count = counters[0] - counted.x;
-    counted.x += listed_count;
-    listed_bound = bound;
-    if (listed_count > CAPACITY) {
-        listed_bound = NO_BOUND;
-        barrier();
+    listed_count = 0u;
+    listed_shift = chunk_shift;
+    count_listed(bound);
+}
+
+// Replaces each listed chunk by those of its packs that reach the bound, which is mostly one.
+DEVICE void list_packs() {
+    uint listed[RANKS_EACH];
+    uvec4 keys[RANKS_EACH];
+    UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
+        listed[j] = chunk_list[min(thread_id() + j * WORKGROUP_SIZE, listed_count - 1u)];
+        keys[j] = scratch_quads[pack_maxima_quad(listed[j])];
     }
+    barrier();
+    UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
+        uint slot = thread_id() + j * WORKGROUP_SIZE, reaching = 0u;
+        if (slot >= listed_count) continue;
+        UNROLL for (uint i = 0u; i < 4u; i++) reaching |= either(word_of(keys[j], i) >= listed_bound, 1u << i, 0u);
+        chunk_list[slot] = listed[j] + lowest_bit(reaching) * chunks;
+        [[dont_unroll]] for (reaching &= reaching - 1u; reaching != 0u; reaching &= reaching - 1u) {
+            slot = listed_count + claim(0u, 1u) - counted.x;
+            if (slot < CAPACITY) chunk_list[slot] = listed[j] + lowest_bit(reaching) * chunks;
+        }
+    }
+    listed_shift = 0u;
+    count_listed(listed_bound);
 }
 
 struct Sweep { bool listed; uint begin; uint end; };
@@ -1310,7 +1346,7 @@ DEVICE Sweep sweep_over(Span span) {
     Sweep sweep;
     sweep.listed = listed_bound <= span.last.y;
     sweep.begin = 0u;
-    sweep.end = sweep.listed ? listed_count << chunk_shift : (vocab + PACK - 1u) / PACK;
+    sweep.end = sweep.listed ? listed_count << listed_shift : (vocab + PACK - 1u) / PACK;
     if (!sweep.listed && span.first.y == span.last.y) {  // ties lie in the order of their columns
         sweep.begin = ~span.first.x / PACK;
         sweep.end = min(sweep.end, ~span.last.x / PACK + 1u);
@@ -1324,8 +1360,8 @@ DEVICE uint loose_column(uint chunk) { return state[roster_word(chunk - chunks)]
 struct Pack { uint column; Values scores; };
 
 DEVICE Pack read_item(Sweep sweep, uint item) {
-    uint chunk = 0u, part = item & ((1u << chunk_shift) - 1u);
-    if (sweep.listed) chunk = chunk_list[item >> chunk_shift];
+    uint chunk = 0u, part = item & ((1u << listed_shift) - 1u);
+    if (sweep.listed) chunk = chunk_list[item >> listed_shift];
     uint index = sweep.listed ? either(is_loose(chunk), 0u, chunk + part * chunks) : item;
     // A loose token's loads go first, so that they overlap those of its neighbours' packs.
     uint column = is_loose(chunk) ? loose_column(chunk) : 0u, key = is_loose(chunk) ? scratch[maxima + chunk] : 0u;
@@ -1367,7 +1403,6 @@ DEVICE bool is_run(Pack pack, uint members) {
 // it, sorted in shared memory. Every function with a barrier is a collective of the workgroup.
 
 #define UNBUCKETED 128u  // up to this many candidates are each compared with all the others
-#define RANKS_EACH 4u    // CAPACITY is at most this many workgroups
 
 SHARED uint histogram[2u * WORKGROUP_SIZE];  // all zeros between uses
 SHARED uvec4 crossing_point;
@@ -1526,6 +1561,7 @@ DEVICE void sort_candidates() {
 DEVICE void narrow(OwnWords own, uvec2 last, bool they_fit) {
     if (is_ranked(last) || (!they_fit && !wide_less(overflowed, last))) return;
     list_chunks(own, last.y);
+    if (has_pack_maxima() && listed_bound != NO_BOUND && listed_count << chunk_shift > WORKGROUP_SIZE) list_packs();
     if (listed_bound == NO_BOUND && !they_fit) {
         overflowed = last;
         return;
@@ -2478,24 +2514,18 @@ DEVICE bool may_race() { return has_option(OPTION_RACE) && row_has(FLAG_RACES); 
 
 // A collective, which reads the row's record and progress, and prepare's output, in one round of loads.
 DEVICE Prepared await_prepared() {
-    find_row();
-    await_previous();
+    uint record_word = find_row();
+    await_progress();
     release_next();
-    open_source(false, has_option(OPTION_SORTED), FULL != 0u ? most_loose : 0u);
+    open_source(false, has_option(OPTION_SORTED), count_loose());
     uint nans = scratch_if(thread_id() * PREPARE_WORKGROUP < chunks, scratch_at() + nans_at + thread_id(), 0u);
     Prepared prepared;
     prepared.own = first_words(maxima);
     OwnWords bounds = prepared.own;
-    if (has_option(OPTION_RACE)) bounds = first_words(race_bounds());
-    // These two come last, since their addresses may still be on the way.
-    uint record_word = own_record_word();
-    read_progress();
-    chunk_count = chunks + count_loose();
-    if (FULL != 0u) {
-        forget_absent(prepared.own);
-        forget_absent(bounds);
+    if (has_option(OPTION_RACE)) {
+        bounds = first_words(race_bounds());
+        bounds.most = own_maximum(bounds);
     }
-    if (has_option(OPTION_RACE)) bounds.most = own_maximum(bounds);
     prepared.own.most = own_best = own_maximum(prepared.own);
     [[dont_unroll]] for (uint i = thread_id() + WORKGROUP_SIZE; i * PREPARE_WORKGROUP < chunks; i += WORKGROUP_SIZE)
         nans |= scratch[scratch_at() + nans_at + i];
@@ -2587,7 +2617,7 @@ DEVICE void run() {
     open_workgroup();
     clear_counters();
     clear_histogram();
-    if (FULL != 0u && group_x() != 0u) {
+    if (FULL != 0u && has_option(OPTION_SCOUTED) && group_x() != 0u) {
         scout();
         return;
     }

@@ -59,7 +59,7 @@ uint group_z() { return gl_WorkGroupID.z; }
 uint groups_x() { return gl_NumWorkGroups.x; }
 
 void buffer_barrier() {
-    memoryBarrierBuffer();
+    groupMemoryBarrier();
     barrier();
 }
 
@@ -514,6 +514,8 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define OPTION_SCORES 16384u
 #define OPTION_CLEAR 32768u
 #define OPTION_SEARCH 65536u
+#define OPTION_RESCORED 131072u
+#define OPTION_PACK_MAXIMA 262144u
 #define SUMMARY_TOKEN 0u
 #define SUMMARY_STATUS 1u
 #define SUMMARY_PASSED 2u
@@ -632,13 +634,16 @@ DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at(
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 
-DEVICE void find_row() {
+// A quad for each chunk: the best key of each of its packs.
+DEVICE bool has_pack_maxima() { return FULL == 0u && has_option(OPTION_PACK_MAXIMA); }
+DEVICE uint pack_maxima_quad(uint chunk) { return (scratch_at() + MAXIMA_AT + chunks >> 2) + chunk; }
+
+// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
+DEVICE uint find_row() {
     veil = 0u;
     block = blocks[blocks_at + group_y()];
+    return state[block + min(thread_id(), RECORD_WORDS - 1u)];
 }
-
-// Only the host writes the record, so this need not await the previous kernel.
-DEVICE uint own_record_word() { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
 // Needs a barrier after it, before any use of the row_ fields.
 DEVICE void share_record(uint word) {
@@ -646,16 +651,13 @@ DEVICE void share_record(uint word) {
 }
 
 DEVICE void open_row() {
-    find_row();
-    share_record(own_record_word());
+    share_record(find_row());
     barrier();
 }
 
-DEVICE void read_progress() { progress = state_quads[(block >> 2) + unforeseen_zero()]; }
-
 DEVICE void await_progress() {
     await_previous();
-    read_progress();
+    progress = state_quads[(block >> 2) + unforeseen_zero()];
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
@@ -911,13 +913,14 @@ DEVICE uint split_runs(Runs runs, uint taken) {
     uint low = max(taken, runs.right_count) - runs.right_count, high = min(taken, runs.left_count);
     [[dont_unroll]] while (low < high) {
         uint stride = (high - low) / subgroup_width() + 1u, probe = low + (lane_id() + 1u) * stride - 1u;
-        low += subgroupAdd(uint(probe < high && takes_left(runs, taken, probe))) * stride;
+        bool inside = probe < high, left = takes_left(runs, taken, min(probe, high - 1u));
+        low += subgroupAdd(uint(inside && left)) * stride;
         high = min(high, low + stride - 1u);
     }
     return low;
 }
 
-DEVICE uvec2 tile_rank(uint i, uint end) { return i < end ? tile[tile_slot(i)] : WIDE_ZERO; }
+DEVICE uvec2 tile_rank(uint i, uint end) { return either_wide(i < end, tile[tile_slot(i & CAPACITY - 1u)], WIDE_ZERO); }
 
 DEVICE void run() {
     bool last_pass = 2u * run_length >= vocab;
@@ -942,7 +945,7 @@ DEVICE void run() {
     uvec2 ranks[8];
     UNROLL for (uint j = 0u; j < 8u; j++) {
         uint i = thread_id() + j * WORKGROUP_SIZE;
-        ranks[j] = stored_rank(sorted_at, runs.left + i + (i < middle ? lefts.x : right_at));
+        ranks[j] = stored_rank(sorted_at, runs.left + i + right_at + (lefts.x - right_at) * (i - middle >> 31));
     }
     UNROLL for (uint j = 0u; j < 8u; j++) tile[tile_slot(thread_id()) ^ tile_slot(j * WORKGROUP_SIZE)] = ranks[j];
     barrier();

@@ -59,7 +59,7 @@ uint group_z() { return gl_WorkGroupID.z; }
 uint groups_x() { return gl_NumWorkGroups.x; }
 
 void buffer_barrier() {
-    memoryBarrierBuffer();
+    groupMemoryBarrier();
     barrier();
 }
 
@@ -514,6 +514,8 @@ DEVICE uint workgroup_count_ahead(uint count) {
 #define OPTION_SCORES 16384u
 #define OPTION_CLEAR 32768u
 #define OPTION_SEARCH 65536u
+#define OPTION_RESCORED 131072u
+#define OPTION_PACK_MAXIMA 262144u
 #define SUMMARY_TOKEN 0u
 #define SUMMARY_STATUS 1u
 #define SUMMARY_PASSED 2u
@@ -632,13 +634,16 @@ DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at(
 // Where each tile's mass lies, in a row's scratch, once the row is sorted.
 DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 
-DEVICE void find_row() {
+// A quad for each chunk: the best key of each of its packs.
+DEVICE bool has_pack_maxima() { return FULL == 0u && has_option(OPTION_PACK_MAXIMA); }
+DEVICE uint pack_maxima_quad(uint chunk) { return (scratch_at() + MAXIMA_AT + chunks >> 2) + chunk; }
+
+// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
+DEVICE uint find_row() {
     veil = 0u;
     block = blocks[blocks_at + group_y()];
+    return state[block + min(thread_id(), RECORD_WORDS - 1u)];
 }
-
-// Only the host writes the record, so this need not await the previous kernel.
-DEVICE uint own_record_word() { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
 // Needs a barrier after it, before any use of the row_ fields.
 DEVICE void share_record(uint word) {
@@ -646,16 +651,13 @@ DEVICE void share_record(uint word) {
 }
 
 DEVICE void open_row() {
-    find_row();
-    share_record(own_record_word());
+    share_record(find_row());
     barrier();
 }
 
-DEVICE void read_progress() { progress = state_quads[(block >> 2) + unforeseen_zero()]; }
-
 DEVICE void await_progress() {
     await_previous();
-    read_progress();
+    progress = state_quads[(block >> 2) + unforeseen_zero()];
 }
 
 DEVICE uint history_length() { return row_length + draft_index(); }
