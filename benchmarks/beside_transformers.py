@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -19,7 +18,6 @@ from .workloads import Cell, row_params
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS = 16, 24
-_TURNS = 5
 _ARCHITECTURE = {
     "vocab_size": 49_152,
     "hidden_size": 576,
@@ -95,22 +93,12 @@ def _tokens_per_second(generate: Callable[..., Any], rows: int) -> float:
     return float(output[:, PROMPT_TOKENS:].cpu().numel() / (time.perf_counter() - start))
 
 
-@cache
-def _generation_rates(cell: Cell) -> list[float]:
-    """Ours and transformers'. They take turns, since the host's speed drifts by more than they differ."""
-    (model, _), params = load_model(), row_params(cell.workload, 0)
-    settings = {"temperature": params.temperature, "top_k": params.top_k, "top_p": params.top_p}
-    both = (
-        partial(import_module("gpusample.integrations.transformers").generate, model, params),
-        partial(model.generate, do_sample=True, **settings),
-    )
-    turns = [[_tokens_per_second(generate, cell.rows) for generate in both] for _ in range(1 + _TURNS)]
-    return [statistics.median(rates) for rates in zip(*turns[1:], strict=True)]  # the first warms up
-
-
 def generate_ours(cell: Cell) -> float:
-    return _generation_rates(cell)[0]
+    generate = import_module("gpusample.integrations.transformers").generate
+    return _tokens_per_second(partial(generate, load_model()[0], row_params(cell.workload, 0)), cell.rows)
 
 
 def generate_transformers(cell: Cell) -> float:
-    return _generation_rates(cell)[1]
+    params = row_params(cell.workload, 0)
+    settings = {"temperature": params.temperature, "top_k": params.top_k, "top_p": params.top_p}
+    return _tokens_per_second(partial(load_model()[0].generate, do_sample=True, **settings), cell.rows)

@@ -7,6 +7,7 @@ import datetime
 import gc
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import time
@@ -28,6 +29,7 @@ from .workloads import BASIC, ROWS
 
 _ROOT = Path(__file__).parent.parent
 _COMPILE_SECONDS = 120
+_TURNS = 5
 
 
 def _first_token(task: Task) -> list[str]:
@@ -54,7 +56,7 @@ def measure_ours(task: Task) -> float:
         return vulkan.wall_ours_from_numpy(*cell)
     if measure == "scratch":
         return scratch_bytes(cell, backend, (argument_sets if on_cuda else vulkan.device_sets)(cell)[0])
-    return _start_seconds(task) if measure == "start" else beside_transformers.generate_ours(cell)
+    return _start_seconds(task)
 
 
 def measure_route(task: Task, route: peers.Route) -> float:
@@ -104,7 +106,7 @@ class Run:
         for task in tasks:
             if time.monotonic() > deadline:
                 break
-            self._task(task)
+            (self._generate if task.measure == "generate" else self._task)(task)
             about["not_run"] -= 1
             if time.monotonic() > saved + 1:
                 self._save()
@@ -117,20 +119,30 @@ class Run:
         for home, name, floor in _floors(task):
             if not self.results.best(home, FLOOR):
                 self._attempt(home, FLOOR, name, floor)
-        if task.measure == "generate":
-            if self.results.value(task):
-                self.results.about["model"] = beside_transformers.load_model()[1]
-            if self.with_peers:
-                self._attempt(
-                    task, "transformers", "", partial(beside_transformers.generate_transformers, task.cell)
-                )
-        elif task.backend == "cpu" and self.with_peers:
+        if task.backend == "cpu" and self.with_peers:
             self._attempt(
                 task, "transformers", "", partial(beside_transformers.wall_transformers_cpu, task.cell)
             )
         elif self._has_peers(task):
             for peer in self.peers:
                 self._peer(task, peer)
+
+    def _generate(self, task: Task) -> None:
+        """The samplers take turns, since the host's speed drifts by more than they differ."""
+        samplers = {OURS: beside_transformers.generate_ours}
+        if self.with_peers:
+            samplers["transformers"] = beside_transformers.generate_transformers
+        rates: dict[str, list[float]] = {who: [] for who in samplers}
+        for _ in range(1 + _TURNS):
+            for who in list(rates):
+                try:
+                    rates[who].append(samplers[who](task.cell))
+                except Exception as error:
+                    self.results.add(Record(task, who, "", None, self._log(f"{who}: {task}", error)))
+                    del rates[who]
+        for who, turns in rates.items():
+            self._attempt(task, who, "", partial(statistics.median, turns[1:]))  # the first warms up
+            self.results.about["model"] = beside_transformers.load_model()[1]
 
     def _has_peers(self, task: Task) -> bool:
         # Other batch sizes are there only as baselines for verify.

@@ -147,6 +147,18 @@ def test_a_cell_that_raises_is_recorded_and_the_run_goes_on(tmp_path, monkeypatc
     assert results.speedup(nucleus) > 0
 
 
+@pytest.mark.parametrize("with_peers", [False, True])
+def test_generate_blames_the_sampler_that_failed(tmp_path, monkeypatch, with_peers):
+    rates = iter([1000, 5, 1, 3, 2, 4])
+    monkeypatch.setattr(run.beside_transformers, "generate_ours", lambda cell: next(rates))
+    monkeypatch.setattr(run.beside_transformers, "generate_transformers", lambda cell: 1 / 0)
+    monkeypatch.setattr(run.beside_transformers, "load_model", lambda: (None, "none"))
+    task, results = Task("generate", "cpu", Cell("chat", 1)), empty_results()
+    run.Run(results, tmp_path, with_peers).all([task], deadline=float("inf"))
+    assert results.value(task) == 3
+    assert [record.who for record in results.errors()] == ["transformers"] * with_peers
+
+
 def test_borrowed_peers_are_labelled(tmp_path):
     task = Task("wall", "cpu", Cell("chat", 1, vocab=SMALL))
     saved = results_of((task, OURS, 1.0), (task, "transformers", 123.0))
