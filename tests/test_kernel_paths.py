@@ -19,6 +19,32 @@ def test_any_number_of_candidates(gpu_backend, k, decimals):
     )
 
 
+@pytest.mark.parametrize("k", [256, 257, 700])
+@pytest.mark.parametrize("chunks_reaching", [170, 240, 300, 600])
+def test_every_pack_of_a_chunk_may_reach_the_bound(gpu_backend, k, chunks_reaching):
+    """600 chunks fit in the list, but their packs do not."""
+    logits = random_logits(k, 4, 4 * 640 * 8 - 3)
+    for row, packs in enumerate([(0, 1, 2, 3), (3,), (1, 3), (0, 2, 3)]):
+        chunks = np.arange(640 - chunks_reaching, 640)
+        columns = 8 * np.add.outer(640 * np.array(packs), chunks).ravel() + row
+        logits[row, columns] = 20 + np.arange(len(columns)) % 7 / 1024
+        logits[row, columns[::5] + 1] = np.nan
+    params = gs.SamplingParams(top_k=k, top_p=0.999, logprobs=256, logprobs_mode="processed", seed=k)
+    target = {"backend": gpu_backend, "plan": "select"}
+    assert_same(gs.sample(logits, params, **target), gs.sample(logits, params, **CPU))
+    np.testing.assert_array_equal(gs.probs(logits, params, **target), gs.probs(logits, params, **CPU))
+
+
+@pytest.mark.parametrize("bits", [0x7F800001, 0x7FFFFFFF, 0xFF800001, 0xFFFFFFFF, 0x7F800000, 0xFF800000])
+@pytest.mark.parametrize("others", [-1, 1])
+def test_one_nan_of_either_sign_is_found_among_scores_of_either_sign(gpu_backend, bits, others):
+    logits = others * (1 + np.abs(random_logits(0, 3, VOCAB)))
+    logits.view(np.uint32)[[0, 1], [0, VOCAB - 1]] = bits
+    result = gs.sample(logits, CHAT, backend=gpu_backend)
+    assert result.status.tolist() == [gs.Status.NAN * (bits & 0x7FFFFF != 0)] * 2 + [0]
+    assert_same(result, gs.sample(logits, CHAT, **CPU))
+
+
 def test_auto_sorts_for_many_candidates_unless_memory_is_limited(gpu_backend):
     with Twins({"backend": gpu_backend}, VOCAB, [CHAT.replace(top_k=5000)]) as twins:
         twins.step()

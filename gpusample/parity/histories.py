@@ -221,6 +221,17 @@ def _all_top_k(trial: Trial) -> None:
     trial.histories(sequences)
 
 
+def _tokens_only(trial: Trial) -> None:
+    """The same without logprobs, in each type, which takes the smallest kernels that have the rules."""
+    sampler = trial.sampler(WIDTH)
+    rules = [{**rule, "top_k": 20, "logprobs": None} for rule in (*_MIXED, *RULES["dry"])]
+    sequences, rows = _open(sampler, rules), len(rules)
+    for key, dtype in enumerate(("float32", "float16", "bfloat16") * 2, 210):
+        mask = inputs.mask_words(inputs.integers(key, (rows, WIDTH), 12) > 0)
+        trial.step(sampler, inputs.as_type(_logits(key, rows), dtype), sequences, mask=mask)
+    trial.histories(sequences)
+
+
 def _verify_wide(trial: Trial) -> None:
     """Flat rows, where the excess over the drafter's distribution is spread over thousands of tokens."""
     sampler, rows, width = trial.sampler(5003), len(ASSORTED), 5003
@@ -257,4 +268,5 @@ CASES: dict[str, Case] = {
     "verify-probs-flat": _verify_wide,
     "verify-64-drafts": _verify_longest,
     "all-top-k": _all_top_k,
+    "all-top-k-tokens-only": _tokens_only,
 }
