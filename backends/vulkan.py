@@ -57,7 +57,7 @@ def _limits(physical: PhysicalDevice) -> Limits:
 def _lack(physical: PhysicalDevice) -> str | None:
     needs = {
         "Vulkan 1.1": physical.api_version >= (1, 1),
-        "subgroup arithmetic": physical.subgroup_arithmetic,
+        "subgroup shuffles": physical.subgroup_shuffles,
         "subgroups of 4 to 128 invocations": 4 <= physical.subgroup_size <= 128,
         f"{_BINDINGS} storage buffers in a shader": physical.max_storage_buffers >= _BINDINGS,
     }

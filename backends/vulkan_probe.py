@@ -41,7 +41,7 @@ class PhysicalDevice:
     max_buffer_bytes: int
     max_storage_buffers: int
     subgroup_size: int
-    subgroup_arithmetic: bool
+    subgroup_shuffles: bool
     float_controls: bool
     queue_family: int
     extensions: frozenset[str]
@@ -67,7 +67,7 @@ _PORTABILITY = "VK_KHR_portability_enumeration"
 _ENUMERATE_PORTABILITY = 0x1
 _COMPUTE_STAGE = 0x20
 _GRAPHICS_QUEUE, _COMPUTE_QUEUE = 0x1, 0x2
-_BASIC_AND_ARITHMETIC = 0x1 | 0x4
+_BASIC_AND_SHUFFLE = 0x1 | 0x10
 
 
 class _Chained(Structure):
@@ -275,8 +275,8 @@ def _describe(loader: ctypes.CDLL, index: int, handle: c_void_p) -> PhysicalDevi
         max_buffer_bytes=limits.maxStorageBufferRange,
         max_storage_buffers=limits.maxPerStageDescriptorStorageBuffers,
         subgroup_size=subgroup.subgroupSize,
-        subgroup_arithmetic=bool(subgroup.supportedStages & _COMPUTE_STAGE)
-        and subgroup.supportedOperations & _BASIC_AND_ARITHMETIC == _BASIC_AND_ARITHMETIC,
+        subgroup_shuffles=bool(subgroup.supportedStages & _COMPUTE_STAGE)
+        and subgroup.supportedOperations & _BASIC_AND_SHUFFLE == _BASIC_AND_SHUFFLE,
         float_controls=bool(floats.roundingModeRTE[1] and floats.signedZeroInfNanPreserve[1]),
         queue_family=quickest_family([family.queueFlags for family in families]),
         extensions=extensions,

@@ -19,7 +19,6 @@ import numpy as np
 
 from . import arguments, chains, limits, records
 from .backends.base import Kernel
-from .call_sites import with_one_call_each
 from .calls import Action
 from .reference import exact, filters, noise
 from .result import Status
@@ -93,32 +92,22 @@ def numbered(source: str) -> str:
 
 def fingerprint(name: str) -> dict[str, str]:
     """Ties a SPIR-V module, whose bytes vary with the compiler, to the GLSL that it was compiled from."""
-    contents = {"glsl": compiled_glsl(name).encode(), "spirv": spirv(name)}
+    contents = {"glsl": glsl_source(name).encode(), "spirv": spirv(name)}
     return {kind: hashlib.sha256(content).hexdigest() for kind, content in contents.items()}
 
 
-def compiled_glsl(name: str) -> str:
-    return with_one_call_each(glsl_source(name))
+def compile_glsl(source: str, module: Path) -> None:
+    options = ["--stdin", "-S", "comp", "--target-env", "vulkan1.1", "-g0", "-o", str(module)]
+    compiler = subprocess.run(["glslangValidator", *options], input=source, capture_output=True, text=True)
+    if compiler.returncode:
+        raise SystemExit(f"{numbered(source)}\n{module.stem}: {compiler.stdout}{compiler.stderr}")
 
 
 def write_shaders() -> None:
     for name in KERNELS:
-        (SHADERS / f"{name}.comp").write_text(glsl_source(name), newline="\n")
-        source, module = compiled_glsl(name), str(SHADERS / f"{name}.spv")
-        command = [
-            "glslangValidator",
-            "--stdin",
-            "-S",
-            "comp",
-            "--target-env",
-            "vulkan1.1",
-            "-g0",
-            "-o",
-            module,
-        ]
-        compiler = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
-        if compiler.returncode:
-            raise SystemExit(f"{numbered(source)}\n{name}: {compiler.stdout}{compiler.stderr}")
+        source = glsl_source(name)
+        (SHADERS / f"{name}.comp").write_text(source, newline="\n")
+        compile_glsl(source, SHADERS / f"{name}.spv")
     MANIFEST.write_text(json.dumps({name: fingerprint(name) for name in KERNELS}, indent=2) + "\n")
 
 

@@ -1,6 +1,6 @@
 #version 450
 // Generated from templates/kernels/copy.jinja by `python -m gpusample.codegen`. Do not edit.
-#extension GL_KHR_shader_subgroup_arithmetic : require
+#extension GL_KHR_shader_subgroup_shuffle : require
 #extension GL_EXT_control_flow_attributes : require
 
 layout(constant_id = 0) const uint WORKGROUP_SIZE = 256u;
@@ -46,13 +46,15 @@ layout(push_constant) uniform Scalars {
 #define MOST_SUBGROUPS (WORKGROUP_SIZE / 4u)
 
 // Threads are numbered by subgroup and lane, since Vulkan does not tie those to local ids. The width
-// is derived because gl_SubgroupSize may be only an upper bound.
-uint lane_id() { return gl_SubgroupInvocationID; }
-uint subgroup_id() { return gl_SubgroupID; }
-uint subgroup_count() { return gl_NumSubgroups; }
-uint subgroup_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
-uint thread_id() { return subgroup_id() * subgroup_width() + lane_id(); }
-bool in_first_subgroup() { return gl_SubgroupID == 0u; }
+// is derived because gl_SubgroupSize may be only an upper bound. A wider subgroup counts as several.
+#define MOST_LANES 32u
+uint native_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
+uint thread_id() { return gl_SubgroupID * native_width() + gl_SubgroupInvocationID; }
+uint subgroup_width() { return min(native_width(), MOST_LANES); }
+uint subgroup_count() { return max(gl_NumSubgroups, WORKGROUP_SIZE / MOST_LANES); }
+uint lane_id() { return mix(gl_SubgroupInvocationID, gl_SubgroupInvocationID % MOST_LANES, native_width() > MOST_LANES); }
+uint subgroup_id() { return mix(gl_SubgroupID, thread_id() / MOST_LANES, native_width() > MOST_LANES); }
+bool in_first_subgroup() { return subgroup_id() == 0u; }
 uint group_x() { return gl_WorkGroupID.x; }
 uint group_y() { return gl_WorkGroupID.y; }
 uint group_z() { return gl_WorkGroupID.z; }
@@ -118,6 +120,45 @@ uvec2 wide_product(uint a, uint b) {
 bool wide_less(uvec2 a, uvec2 b) {
     bool high = a.y < b.y, tied = a.y == b.y, low = a.x < b.x;  // on plain variables, || and && make no branches
     return high || (tied && low);
+}
+
+// Collectives of a whole subgroup. They are shuffles because NVIDIA's driver miscompiles subgroup arithmetic,
+// and have no loop or branch because it would test for convergence at each. Beyond its subgroup, a lane finds 0.
+uint lanes_max(uint value) {
+    uint width = subgroup_width();
+    value = max(value, mix(0u, subgroupShuffleXor(value, 1u), 1u < width));
+    value = max(value, mix(0u, subgroupShuffleXor(value, 2u), 2u < width));
+    value = max(value, mix(0u, subgroupShuffleXor(value, 4u), 4u < width));
+    value = max(value, mix(0u, subgroupShuffleXor(value, 8u), 8u < width));
+    value = max(value, mix(0u, subgroupShuffleXor(value, 16u), 16u < width));
+    return value;
+}
+uint lanes_sum(uint value) {
+    uint width = subgroup_width();
+    value = value + mix(0u, subgroupShuffleXor(value, 1u), 1u < width);
+    value = value + mix(0u, subgroupShuffleXor(value, 2u), 2u < width);
+    value = value + mix(0u, subgroupShuffleXor(value, 4u), 4u < width);
+    value = value + mix(0u, subgroupShuffleXor(value, 8u), 8u < width);
+    value = value + mix(0u, subgroupShuffleXor(value, 16u), 16u < width);
+    return value;
+}
+float lanes_sum(float value) {
+    uint width = subgroup_width();
+    value = value + mix(0.0f, subgroupShuffleXor(value, 1u), 1u < width);
+    value = value + mix(0.0f, subgroupShuffleXor(value, 2u), 2u < width);
+    value = value + mix(0.0f, subgroupShuffleXor(value, 4u), 4u < width);
+    value = value + mix(0.0f, subgroupShuffleXor(value, 8u), 8u < width);
+    value = value + mix(0.0f, subgroupShuffleXor(value, 16u), 16u < width);
+    return value;
+}
+uint lanes_running_sum(uint value) {
+    uint lane = lane_id();
+    value = value + mix(0u, subgroupShuffle(value, gl_SubgroupInvocationID - 1u), 1u <= lane);
+    value = value + mix(0u, subgroupShuffle(value, gl_SubgroupInvocationID - 2u), 2u <= lane);
+    value = value + mix(0u, subgroupShuffle(value, gl_SubgroupInvocationID - 4u), 4u <= lane);
+    value = value + mix(0u, subgroupShuffle(value, gl_SubgroupInvocationID - 8u), 8u <= lane);
+    value = value + mix(0u, subgroupShuffle(value, gl_SubgroupInvocationID - 16u), 16u <= lane);
+    return value;
 }
 
 // Copies words from `tokens` to `results`: the first tokens_width, or if that is 0 the stretch that

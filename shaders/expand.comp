@@ -1,6 +1,6 @@
 #version 450
 // Generated from templates/kernels/expand.jinja by `python -m gpusample.codegen`. Do not edit.
-#extension GL_KHR_shader_subgroup_arithmetic : require
+#extension GL_KHR_shader_subgroup_shuffle : require
 #extension GL_EXT_control_flow_attributes : require
 
 layout(constant_id = 0) const uint WORKGROUP_SIZE = 256u;
@@ -46,13 +46,15 @@ layout(push_constant) uniform Scalars {
 #define MOST_SUBGROUPS (WORKGROUP_SIZE / 4u)
 
 // Threads are numbered by subgroup and lane, since Vulkan does not tie those to local ids. The width
-// is derived because gl_SubgroupSize may be only an upper bound.
-uint lane_id() { return gl_SubgroupInvocationID; }
-uint subgroup_id() { return gl_SubgroupID; }
-uint subgroup_count() { return gl_NumSubgroups; }
-uint subgroup_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
-uint thread_id() { return subgroup_id() * subgroup_width() + lane_id(); }
-bool in_first_subgroup() { return gl_SubgroupID == 0u; }
+// is derived because gl_SubgroupSize may be only an upper bound. A wider subgroup counts as several.
+#define MOST_LANES 32u
+uint native_width() { return WORKGROUP_SIZE >> findMSB(gl_NumSubgroups); }
+uint thread_id() { return gl_SubgroupID * native_width() + gl_SubgroupInvocationID; }
+uint subgroup_width() { return min(native_width(), MOST_LANES); }
+uint subgroup_count() { return max(gl_NumSubgroups, WORKGROUP_SIZE / MOST_LANES); }
+uint lane_id() { return mix(gl_SubgroupInvocationID, gl_SubgroupInvocationID % MOST_LANES, native_width() > MOST_LANES); }
+uint subgroup_id() { return mix(gl_SubgroupID, thread_id() / MOST_LANES, native_width() > MOST_LANES); }
+bool in_first_subgroup() { return subgroup_id() == 0u; }
 uint group_x() { return gl_WorkGroupID.x; }
 uint group_y() { return gl_WorkGroupID.y; }
 uint group_z() { return gl_WorkGroupID.z; }
@@ -118,6 +120,45 @@ uvec2 wide_product(uint a, uint b) {
 bool wide_less(uvec2 a, uvec2 b) {
     bool high = a.y < b.y, tied = a.y == b.y, low = a.x < b.x;  // on plain variables, || and && make no branches
     return high || (tied && low);
+}
+
+// Collectives of a whole subgroup. They are shuffles because NVIDIA's driver miscompiles subgroup arithmetic,
+// and have no loop or branch because it would test for convergence at each. Beyond its subgroup, a lane finds 0.
+uint lanes_max(uint value) {
+    uint width = subgroup_width();
+    value = max(value, mix(0u, subgroupShuffleXor(value, 1u), 1u < width));
+    value = max(value, mix(0u, subgroupShuffleXor(value, 2u), 2u < width));
+    value = max(value, mix(0u, subgroupShuffleXor(value, 4u), 4u < width));
+    value = max(value, mix(0u, subgroupShuffleXor(value, 8u), 8u < width));
+    value = max(value, mix(0u, subgroupShuffleXor(value, 16u), 16u < width));
+    return value;
+}
+uint lanes_sum(uint value) {
+    uint width = subgroup_width();
+    value = value + mix(0u, subgroupShuffleXor(value, 1u), 1u < width);
+    value = value + mix(0u, subgroupShuffleXor(value, 2u), 2u < width);
+    value = value + mix(0u, subgroupShuffleXor(value, 4u), 4u < width);
+    value = value + mix(0u, subgroupShuffleXor(value, 8u), 8u < width);
+    value = value + mix(0u, subgroupShuffleXor(value, 16u), 16u < width);
+    return value;
+}
+float lanes_sum(float value) {
+    uint width = subgroup_width();
+    value = value + mix(0.0f, subgroupShuffleXor(value, 1u), 1u < width);
+    value = value + mix(0.0f, subgroupShuffleXor(value, 2u), 2u < width);
+    value = value + mix(0.0f, subgroupShuffleXor(value, 4u), 4u < width);
+    value = value + mix(0.0f, subgroupShuffleXor(value, 8u), 8u < width);
+    value = value + mix(0.0f, subgroupShuffleXor(value, 16u), 16u < width);
+    return value;
+}
+uint lanes_running_sum(uint value) {
+    uint lane = lane_id();
+    value = value + mix(0u, subgroupShuffle(value, gl_SubgroupInvocationID - 1u), 1u <= lane);
+    value = value + mix(0u, subgroupShuffle(value, gl_SubgroupInvocationID - 2u), 2u <= lane);
+    value = value + mix(0u, subgroupShuffle(value, gl_SubgroupInvocationID - 4u), 4u <= lane);
+    value = value + mix(0u, subgroupShuffle(value, gl_SubgroupInvocationID - 8u), 8u <= lane);
+    value = value + mix(0u, subgroupShuffle(value, gl_SubgroupInvocationID - 16u), 16u <= lane);
+    return value;
 }
 
 #define PACKS 1u
@@ -376,14 +417,14 @@ DEVICE uvec2 from_limbs(uint low, uint middle, uint high) {
     return wide_add(uvec2(low, high), uvec2(middle << 16, middle >> 16));
 }
 DEVICE uvec2 subgroup_sum(uvec2 wide) {
-    return from_limbs(subgroupAdd(wide.x & 0xffffu), subgroupAdd(wide.x >> 16), subgroupAdd(wide.y));
+    return from_limbs(lanes_sum(wide.x & 0xffffu), lanes_sum(wide.x >> 16), lanes_sum(wide.y));
 }
 DEVICE uvec2 subgroup_max(uvec2 wide) {
-    uint high = subgroupMax(wide.y);
-    return uvec2(subgroupMax(wide.y == high ? wide.x : 0u), high);
+    uint high = lanes_max(wide.y);
+    return uvec2(lanes_max(wide.y == high ? wide.x : 0u), high);
 }
 DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b.y)); }
-DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(subgroupMax(pair.x), subgroupMax(pair.y)); }
+DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(lanes_max(pair.x), lanes_max(pair.y)); }
 
 // Pairs of floats travel as their bits. Their sums depend on the order, so they serve for bounds only.
 DEVICE uvec2 floats(float a, float b) { return uvec2(floatBitsToUint(a), floatBitsToUint(b)); }
@@ -391,7 +432,7 @@ DEVICE uvec2 add_floats(uvec2 a, uvec2 b) {
     return floats(uintBitsToFloat(a.x) + uintBitsToFloat(b.x), uintBitsToFloat(a.y) + uintBitsToFloat(b.y));
 }
 DEVICE uvec2 subgroup_sum_floats(uvec2 pair) {
-    return floats(subgroupAdd(uintBitsToFloat(pair.x)), subgroupAdd(uintBitsToFloat(pair.y)));
+    return floats(lanes_sum(uintBitsToFloat(pair.x)), lanes_sum(uintBitsToFloat(pair.y)));
 }
 
 DEVICE uvec2 workgroup_sum(uvec2 value) {
@@ -454,11 +495,11 @@ DEVICE Scan subgroup_scan(uvec2 value, bool light) {
     Scan scan;
     if (light) {
         uint low = value.x & 0xffffffu, high = wide_bits_from(value, 24u);
-        through = wide_add(uvec2(subgroupInclusiveAdd(low), 0u), wide_shifted(subgroupInclusiveAdd(high), 24u));
-        scan.total = wide_add(uvec2(subgroupAdd(low), 0u), wide_shifted(subgroupAdd(high), 24u));
+        through = wide_add(uvec2(lanes_running_sum(low), 0u), wide_shifted(lanes_running_sum(high), 24u));
+        scan.total = wide_add(uvec2(lanes_sum(low), 0u), wide_shifted(lanes_sum(high), 24u));
     } else {
         through = from_limbs(
-            subgroupInclusiveAdd(value.x & 0xffffu), subgroupInclusiveAdd(value.x >> 16), subgroupInclusiveAdd(value.y));
+            lanes_running_sum(value.x & 0xffffu), lanes_running_sum(value.x >> 16), lanes_running_sum(value.y));
         scan.total = subgroup_sum(value);
     }
     scan.ahead = wide_sub(through, value);
@@ -486,7 +527,7 @@ DEVICE Scan workgroup_scan(uvec2 value, bool light) {
 // A scan's `ahead`, at a third of the work where one word holds the sum.
 DEVICE uint workgroup_count_ahead(uint count) {
     partials_at ^= MOST_SUBGROUPS;
-    uint through = subgroupInclusiveAdd(count);
+    uint through = lanes_running_sum(count);
     if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()].x = through;
     barrier();
     uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
@@ -494,7 +535,7 @@ DEVICE uint workgroup_count_ahead(uint count) {
         [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
             earlier += partials[partials_at + i].x;
     }
-    return subgroupAdd(earlier) + through - count;
+    return lanes_sum(earlier) + through - count;
 }
 // The row that a workgroup serves: grid y is the sequence, and z the position among its drafts.
 
@@ -907,11 +948,12 @@ DEVICE Values load_unconditional(uint pack) {
     return values;
 }
 
-// Bans every NaN, and says whether there was one.
+// Bans every NaN, and says whether there was one. The search shares no step with the ban, or the compiler would
+// keep that step's results in as many registers.
 DEVICE bool drop_nans(INOUT(Values) values) {
     uint negative = 0u;
     int positive = 0;
-    UNROLL for (uint i = 0u; i < HELD; i++) {  // nothing here is worth a register until the branch below
+    UNROLL for (uint i = 0u; i < HELD; i++) {
         negative = max(negative, values.bits[i]);
         positive = max(positive, int(values.bits[i]));
     }

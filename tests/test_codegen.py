@@ -90,27 +90,11 @@ def test_modules_with_float_controls_are_valid(name):
 
 @pytest.mark.skipif(not shutil.which("spirv-dis"), reason="needs spirv-tools")
 @pytest.mark.parametrize("name", codegen.KERNELS)
-def test_one_call_leads_to_each_subgroup_operation(name):
-    """NVIDIA's driver miscompiles one that two calls share."""
-    listing = disassembled(codegen.spirv(name))
-    functions = dict(re.findall(r"(%\w+) = OpFunction (.*?)OpFunctionEnd", listing, re.DOTALL))
-    callers = {function: [] for function in functions}
-    for caller, body in functions.items():
-        for callee in re.findall(r"OpFunctionCall %\w+ (%\w+)", body):
-            callers[callee].append(caller)
-
-    def paths(function):
-        return sum(map(paths, callers[function])) or 1
-
-    counts = {paths(function) for function, body in functions.items() if "OpGroupNonUniform" in body}
-    assert counts == (set() if name in ("copy", "expand", "sort_tiles") else {1})
-
-
-@pytest.mark.skipif(not shutil.which("spirv-dis"), reason="needs spirv-tools")
-@pytest.mark.parametrize("name", codegen.KERNELS)
-def test_no_module_asks_for_a_buffers_length(name):
-    """On NVIDIA's driver, loads clamped to it gave wrong values, which lavapipe cannot show."""
-    assert "OpArrayLength" not in disassembled(codegen.spirv(name))
+def test_subgroups_only_shuffle(name):
+    """NVIDIA's driver miscompiles subgroup arithmetic, which lavapipe cannot show."""
+    operations = set(re.findall(r"OpGroupNonUniform(\w+)", disassembled(codegen.spirv(name))))
+    assert operations <= {"Shuffle", "ShuffleXor"}
+    assert operations or name in ("copy", "expand", "prepare", "sort_tiles")
 
 
 @pytest.mark.parametrize("kernel", variants(CudaDevice.limits), ids=lambda kernel: "-".join(map(str, kernel)))

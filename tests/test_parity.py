@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -10,12 +11,15 @@ from functools import cache
 import numpy as np
 import pytest
 from conftest import require
+from support import CPU, assert_same, random_logits
 
 import gpusample as gs
-from gpusample import parity
+from gpusample import codegen, parity
 from gpusample.arguments import Option
 from gpusample.cli import main
 from gpusample.parity.compare import golden_tokens
+from gpusample.parity.filters import ASSORTED
+from gpusample.parity.trial import seeded
 from gpusample.reference import noise
 
 SMALL = "shapes/width-33"
@@ -70,21 +74,50 @@ def test_cuda_without_overlapping_launches(name, pretend):
 
 
 @pytest.mark.parametrize(
-    ("name", "full", "kept"),
+    ("name", "kernel", "full", "kept"),
     [
-        ("filters/peaked-40001", 0, 0),
-        ("near_ties/top-p", 0, Option.RACE),
-        ("histories/all-top-k", 1, 0),
-        ("histories/penalties", 1, Option.RACE),
-        ("histories/verify-probs-plain", 1, Option.DRAFT_PROBS),
+        ("filters/peaked-40001", "finish", 0, 0),
+        ("filters/peaked-40001", "finish", 0, Option.PACK_MAXIMA),
+        ("near_ties/top-p", "finish", 0, Option.RACE),
+        ("histories/all-top-k-tokens-only", "finish", 1, 0),
+        ("histories/all-top-k", "finish", 1, Option.SUMMARY),
+        ("histories/penalties", "finish", 1, Option.SUMMARY | Option.RACE),
+        ("histories/verify-probs-plain", "finish", 1, Option.SUMMARY | Option.DRAFT_PROBS),
+        ("filters/peaked-40001", "prepare", 0, Option.LOGPROBS),
+        ("histories/all-top-k-tokens-only", "prepare", 1, 0),
+        ("histories/all-top-k", "prepare", 1, Option.LOGPROBS),
     ],
 )
-def test_trimmed_kernels_which_only_hardware_takes(name, full, kept, pretend):
-    device = require("vulkan")
+def test_trimmed_kernels_which_only_hardware_takes(name, kernel, full, kept, pretend):
+    device, launched, record = require("vulkan"), set(), require("vulkan").record
+
+    def spy(dispatches, read_back):
+        launched.update(dispatch.launch.kernel for dispatch in dispatches)
+        return record(dispatches, read_back)
+
     pretend(device, "info", dataclasses.replace(device.info, kind="integrated"))
+    pretend(device, "record", spy)
     assert parity.first_difference(parity.run(parity.CASES[name], "vulkan"), reference(name)) is None
-    twins = [kernel for kernel in device._compiled if kernel.name == "finish" and kernel.absent]
-    assert (full, kept) in [(twin.full, ~twin.absent & (Option.RACE | Option.DRAFT_PROBS)) for twin in twins]
+    telling = Option.LOGPROBS if kernel == "prepare" else Option.SUMMARY | Option.RACE | Option.DRAFT_PROBS
+    telling |= 0 if full else Option.PACK_MAXIMA
+    twins = [twin for twin in launched if twin.name == kernel and twin.full == full and twin.absent]
+    assert kept in [~twin.absent & telling for twin in twins]
+
+
+@pytest.mark.skipif(not shutil.which("glslangValidator"), reason="needs glslang-tools")
+def test_a_wide_subgroup_serves_as_several(pretend, tmp_path):
+    """As AMD's 64 lanes do. No tested device has more than 32, so here the limit is 4."""
+    device, logits = require("vulkan"), random_logits(0, len(ASSORTED), 5003)
+
+    def narrowed(kernel):
+        head, tail = codegen.glsl_source(kernel).split("MOST_LANES 32u")
+        codegen.compile_glsl(f"{head}MOST_LANES 4u{tail}", tmp_path / kernel)
+        return (tmp_path / kernel).read_bytes()
+
+    pretend(codegen, "spirv", {kernel: narrowed(kernel) for kernel in codegen.KERNELS}.get)
+    pretend(device, "_compiled", {})
+    params = seeded(ASSORTED)
+    assert_same(gs.sample(logits, params, backend=device, plan="select"), gs.sample(logits, params, **CPU))
 
 
 def test_every_case_and_no_other_has_golden_tokens():
