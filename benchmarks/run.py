@@ -133,6 +133,7 @@ class Run:
         if self.with_peers:
             samplers["transformers"] = beside_transformers.generate_transformers
         rates: dict[str, list[float]] = {who: [] for who in samplers}
+        start = time.perf_counter()
         for _ in range(1 + _TURNS):
             for who in list(rates):
                 try:
@@ -140,8 +141,9 @@ class Run:
                 except Exception as error:
                     self.results.add(Record(task, who, "", None, self._log(f"{who}: {task}", error)))
                     del rates[who]
-        for who, turns in rates.items():
-            self._attempt(task, who, "", partial(statistics.median, turns[1:]))  # the first warms up
+        seconds = round((time.perf_counter() - start) / len(samplers), 3)
+        for who, (_warm_up, *turns) in rates.items():
+            self.results.add(Record(task, who, "", round(statistics.median(turns), 3), None, seconds))
             self.results.about["model"] = beside_transformers.load_model()[1]
 
     def _has_peers(self, task: Task) -> bool:

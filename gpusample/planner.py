@@ -52,9 +52,8 @@ _TWINS_LACK = {
     ("prepare", 0, 0): (Option.PACK_MAXIMA,),
     ("prepare", 1, 0): (_RARE_RULES | Option.LOGPROBS, _RARE_RULES),
 }
-_RESIDENT_TWINS = {
-    "prepare": 7
-}  # they need fewer registers, and more groups hide the wait for a row's record
+# prepare's twins need fewer registers, and more groups hide the wait for a row's record.
+_RESIDENT_TWINS = {"prepare": 7}
 
 
 class Rows(NamedTuple):
