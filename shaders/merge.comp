@@ -986,6 +986,7 @@ DEVICE void run() {
     uvec2 ranks[8];
     UNROLL for (uint j = 0u; j < 8u; j++) {
         uint i = thread_id() + j * WORKGROUP_SIZE;
+        // lefts.x below the middle, else right_at, with no branch between the loads.
         ranks[j] = stored_rank(sorted_at, runs.left + i + right_at + (lefts.x - right_at) * (i - middle >> 31));
     }
     UNROLL for (uint j = 0u; j < 8u; j++) tile[tile_slot(thread_id()) ^ tile_slot(j * WORKGROUP_SIZE)] = ranks[j];
