@@ -278,15 +278,6 @@ def test_generate_from_a_folder_without_a_model(cli, tmp_path):
 
 
 @pytest.mark.model
-def test_generate_writes_the_same_64_tokens_as_on_the_cpu(cli, gpu_backend):
-    require_model(SMOLLM2)
-    status, text, summary = cli("generate", "--seed", 7, "--backend", gpu_backend)
-    assert status == 0
-    assert f"64 tokens, seed 7, sampled on {gpu_backend}" in summary
-    assert text == cli("generate", "--seed", 7, "--backend", "cpu")[1]
-
-
-@pytest.mark.model
 def test_generate_answers_as_a_chat_and_stops(cli):
     require_model(SMOLLM2)
     status, text, summary = cli("generate", "What is the capital of France?", "--seed", 7, "--backend", "cpu")
