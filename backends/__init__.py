@@ -1,1 +1,1 @@
-"""Device backends: they allocate, copy and launch, and know nothing about sampling."""
+"""Device backends: they allocate, copy and launch. What the words mean is the engine's business."""

@@ -16,6 +16,7 @@ from pathlib import Path
 from . import report
 from .grid import BACKENDS, SECTIONS, Selection
 from .results import FLOOR, OURS, Results
+from .summary import summary
 from .workloads import DTYPES, ROWS, VOCABULARY, WORKLOADS
 
 
@@ -101,7 +102,7 @@ def main(arguments: list[str]) -> int:
         with_peers = not (options.no_peers or options.peers_from)
         Run(results, options.out, with_peers).all(tasks, start + options.max_seconds)
     (options.out / "results.md").write_text(report.markdown(results), "utf-8")
-    print(report.summary(results), flush=True)
+    print(summary(results), flush=True)
     from . import chart  # last, so that a missing matplotlib loses nothing else
 
     chart.draw(results, options.out / "chart.png")

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from .first_token import COLD_WORKLOADS
 from .results import Task
 from .workloads import (
     BASIC,
@@ -23,7 +24,7 @@ from .workloads import (
 )
 
 # In the order of the run: those with a must come first.
-SECTIONS = ("real", "wall", "memory", "cpu", "start", "equal", "generate", "normal", "vocab")
+SECTIONS = ("real", "wall", "memory", "cpu", "start", "cold", "equal", "generate", "normal", "vocab")
 BACKENDS = ("cuda", "vulkan", "cpu")
 
 
@@ -60,6 +61,9 @@ class Selection:
             yield from self._cross("wall", ["cpu"], pair, rows=[1])
         elif name == "start":
             yield from self._cross("start", gpus, ("chat",), rows=[1], dtypes=["float32"])
+        elif name == "cold":
+            yield from self._cross("cold", gpus, COLD_WORKLOADS, rows=[1], dtypes=["float32"])
+            yield from self._cross("warm-up", gpus, ("chat",), rows=[1], dtypes=["float32"])
         elif name == "generate":
             yield from self._cross("generate", ["cuda"], ("chat",), rows=[1, 64], dtypes=["bfloat16"])
         elif name == "equal":

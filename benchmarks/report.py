@@ -1,12 +1,12 @@
-"""A run as Markdown, and as a short summary for the terminal."""
+"""A run as Markdown, for users."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from .results import FLOOR, OURS, UNITS, Record, Results, Task
-from .targets import Verdict, one_read, verdicts
+from .targets import one_read
 from .workloads import VOCABULARY, WORKLOADS
 
 _INPUTS = {"real": "real rows", "normal": "N(0, 2) rows", "equal": "all-equal rows"}
@@ -14,7 +14,9 @@ _MEASURES = {
     "wall": "wall time",
     "from-numpy": "wall time from NumPy",
     "scratch": "scratch memory",
-    "start": "first token after import",
+    "start": "first token, kernels on disk",
+    "cold": "first token, empty caches",
+    "warm-up": "`warm_up()`, empty caches",
     "generate": "`generate`, end to end",
 }
 
@@ -25,15 +27,17 @@ _METHOD = """\
 - Real rows are 64 rows of SmolLM2-135M-Instruct's logits, widened with draws from their own lowest 90% (or
   cut), plus N(0, 0.003) noise.
 - CUDA GPU time is the median replay of a graph of 64 calls (1 row), 16 (to 8 rows) or 8, per call, by
-  events. Vulkan GPU time is a submission of 50 steps, by the host's clock, per step. Wall time is the
-  median eager call, until the tokens are Python ints.
+  events. Vulkan GPU time is the dispatches of 50 steps in one submission, by the host's clock, per step.
+  Wall time is the median eager call, until the tokens are Python ints.
 - Cache: batches of up to 8 rows rotate over 64 rows (39 MB of float32 at a vocabulary of 151,936), which a
   large L2 can hold, as it would hold logits that a model has just written. Larger batches rotate over at
   least 512 rows (311 MB; 156 MB of bfloat16). At the small vocabularies, part of that fits in L2 too.
 - Histories are synthetic: ids under Zipf's law, with an earlier phrase of 3 to 12 tokens repeated every 64.
   They are rewound between replays. Masks are on the device, one a row, and allow a random 7 tokens in 8.
   Drafts are each position's best token, and `draft_probs` is its softmax at T 1.
-- A goal that lies beyond the limit becomes one read of the logits plus 10%.
+- Start-up is timed in a fresh process, from NumPy logits. With the kernels on disk, it runs from `import
+  gpusample`, the vendor's library having started. With empty caches, chat runs from `import gpusample` and
+  includes the vendor's start; nucleus, penalties and logprobs then follow in that process, each timed alone.
 - `generate` is chat on a bfloat16 model in eager mode: a prompt of 16 tokens and 24 new ones. The two
   samplers take turns, and each figure is the median of five.
 """
@@ -52,7 +56,7 @@ def caveats(results: Results) -> list[str]:
     if about.get("peers_from"):
         notes.append(f"FOR TUNING ONLY: the peers' times come from another run, {about['peers_from']}")
     if about["vocab"] != VOCABULARY:
-        notes.append(f"The vocabulary is {about['vocab']:,}; the targets were set for {VOCABULARY:,}")
+        notes.append(f"The vocabulary is {about['vocab']:,}, not the usual {VOCABULARY:,}")
     if about.get("not_run"):
         notes.append(f"The run ended with {about['not_run']} cells left")
     timed = {record.who for record in results.records if record.value is not None}
@@ -60,12 +64,6 @@ def caveats(results: Results) -> list[str]:
     if missing and any(task.backend == "cuda" for task in results.tasks("gpu")):
         notes.append(f"Peers not timed: {', '.join(missing)}")
     return notes
-
-
-def _tally(judged: list[Verdict]) -> str:
-    held, failed = sum(v.held for v in judged), sum(v.failed for v in judged)
-    goals = f"{sum(v.goal_met for v in judged)} of {sum(v.goal is not None for v in judged)}"
-    return f"Musts: {held} hold, {failed} fail, {len(judged) - held - failed} not judged. Goals met: {goals}."
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -77,7 +75,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     )
 
 
-def _series(results: Results, backend: str) -> dict[tuple[str, int, str], dict[str, list[Task]]]:
+def series(results: Results, backend: str) -> dict[tuple[str, int, str], dict[str, list[Task]]]:
     """GPU times by (inputs, vocabulary, dtype), then by workload, in order of rows."""
     groups: dict[tuple[str, int, str], dict[str, list[Task]]] = defaultdict(lambda: defaultdict(list))
     for task in results.tasks("gpu"):
@@ -91,51 +89,39 @@ def _series(results: Results, backend: str) -> dict[tuple[str, int, str], dict[s
     }
 
 
-def _across(tasks: list[Task], value: Callable[[Task], float | None]) -> str:
+def across(tasks: list[Task], value: Callable[[Task], float | None]) -> str:
     values = [value(task) for task in tasks]
     return " / ".join(map(number, values)) if any(values) else ""
 
 
-def _marked(results: Results, tasks: list[Task], judged: dict[Task, Verdict], mark: str) -> str:
-    """Our times, with `mark` as the format of those that miss their must."""
-    failed = {task for task in tasks if task in judged and judged[task].failed}
-    return " / ".join(
-        (mark if task in failed else "{}").format(number(results.value(task))) for task in tasks
-    )
-
-
-def _gpu_tables(results: Results, judged: dict[Task, Verdict]) -> list[str]:
+def _gpu_tables(results: Results) -> list[str]:
     columns: dict[str, Callable[[Task], float | None]] = {
         "FlashInfer": lambda task: results.value(task, "FlashInfer"),
         "vLLM": lambda task: results.value(task, "vLLM"),
         "PyTorch": lambda task: results.value(task, "PyTorch"),
         "Times faster": results.speedup,
-        "Must, at most": lambda task: judged[task].must if task in judged else None,
-        "Goal": lambda task: judged[task].goal if task in judged else None,
     }
     parts = []
     for backend, title in (("cuda", "CUDA"), ("vulkan", "Vulkan")):
-        for (inputs, vocab, dtype), group in _series(results, backend).items():
+        for (inputs, vocab, dtype), group in series(results, backend).items():
             widest = max(group.values(), key=len)
-            used = {
-                name: get for name, get in columns.items() if any(_across(t, get) for t in group.values())
-            }
+            used = {name: get for name, get in columns.items() if any(across(t, get) for t in group.values())}
             rows = [
                 [
-                    name if len(tasks) == len(widest) else f"{name} ({_rows_of(tasks)} rows)",
-                    _marked(results, tasks, judged, "**{}**"),
-                    *(_across(tasks, get) for get in used.values()),
+                    name if len(tasks) == len(widest) else f"{name} ({rows_of(tasks)} rows)",
+                    across(tasks, results.value),
+                    *(across(tasks, get) for get in used.values()),
                 ]
                 for name, tasks in group.items()
             ]
-            if limit := _across(widest, lambda task: one_read(results, task)):
+            if limit := across(widest, lambda task: one_read(results, task)):
                 rows.append(["one read of the logits", limit, *[""] * len(used)])
             parts.append(f"### {title}, {_INPUTS[inputs]}, {dtype}, vocabulary {vocab:,}")
-            parts.append(_table([f"µs at {_rows_of(widest)} rows", OURS, *used], rows))
+            parts.append(_table([f"µs at {rows_of(widest)} rows", OURS, *used], rows))
     return parts
 
 
-def _rows_of(tasks: list[Task]) -> str:
+def rows_of(tasks: list[Task]) -> str:
     return " / ".join(str(task.cell.rows) for task in tasks)
 
 
@@ -143,7 +129,7 @@ def _named(record: Record | None) -> str:
     return f"{number(record.value)}, {record.name}" if record else ""
 
 
-def _other_table(results: Results, judged: dict[Task, Verdict]) -> str:
+def _other_table(results: Results) -> str:
     rows = [
         [
             f"{_MEASURES[task.measure]}, {UNITS[task.measure]}",
@@ -152,19 +138,18 @@ def _other_table(results: Results, judged: dict[Task, Verdict]) -> str:
             number(results.value(task)),
             _named(results.fastest_peer(task)),
             f"{number(floor.value)}, {floor.route}" if (floor := results.best(task, FLOOR)) else "",
-            f"{number(verdict.must)}: {verdict.outcome}" if (verdict := judged.get(task)) else "",
         ]
         for task in results.tasks()
         if task.measure != "gpu"
     ]
-    return _table(["Measure", "Backend", "Cell", OURS, "Fastest peer", "Floor", "Must, at most"], rows)
+    return _table(["Measure", "Backend", "Cell", OURS, "Fastest peer", "Floor"], rows)
 
 
-def _peer_wins(results: Results) -> list[Task]:
+def peer_wins(results: Results) -> list[Task]:
     return [task for task in results.tasks() if (results.speedup(task) or 1) < 1]
 
 
-def _facts(results: Results) -> list[str]:
+def facts_of(results: Results) -> list[str]:
     about = results.about
     facts = [f"{backend}: {device}" for backend, device in about.get("devices", {}).items()]
     facts += [
@@ -174,74 +159,29 @@ def _facts(results: Results) -> list[str]:
 
 
 def markdown(results: Results) -> str:
-    about, everything = results.about, verdicts(results)
-    judged = {verdict.task: verdict for verdict in everything}
+    about = results.about
     versions = ", ".join(f"{name} {version}" for name, version in about.get("versions", {}).items())
-    facts = [f"`{about['command']}`, {about.get('date')}", *_facts(results), versions]
-    failures = ([v.task, number(v.value), number(v.must), v.rule] for v in everything if v.failed)
-    wins = ([t, number(results.value(t)), _named(results.fastest_peer(t))] for t in _peer_wins(results))
+    facts = [f"`{about['command']}`, {about.get('date')}", *facts_of(results), versions]
+    wins = ([t, number(results.value(t)), _named(results.fastest_peer(t))] for t in peer_wins(results))
+    errors = [[r.task, r.name, r.error] for r in results.errors()]
     used = {task.cell.workload for task in results.tasks()}
-    rules = {(v.task.backend, v.task.measure, v.task.cell.workload, v.rule): None for v in everything}
     parts = [
         "# Benchmark",
         "\n".join(f"- {fact}" for fact in [*facts, *(f"**{note}**" for note in caveats(results))]),
-        _tally(everything),
         "## GPU time",
-        "Bold figures miss their must. Times faster is over the fastest peer; the other figures are µs.",
-        *_gpu_tables(results, judged),
+        "Times faster is over the fastest peer; the other figures are µs.",
+        *_gpu_tables(results),
         "## Wall time, memory and start-up",
-        _other_table(results, judged),
-        "## Musts that fail",
-        _table(["Cell", OURS, "Must, at most", "Rule"], failures),
+        _other_table(results),
         "## Cells where a peer wins",
         _table(["Cell", OURS, "Peer"], wins),
-        "## Errors",
-        _table(["Cell", "Who", "Error"], ([r.task, r.name, r.error] for r in results.errors())),
+        *(["## Errors", _table(["Cell", "Who", "Error"], errors)] if errors else []),
         "## Workloads",
         _table(
-            ["Name", "Settings", "Must on CUDA, GPU time"],
-            (
-                [name, spec.description, "; ".join(r for *key, r in rules if key == ["cuda", "gpu", name])]
-                for name, spec in WORKLOADS.items()
-                if name in used
-            ),
+            ["Name", "Settings"],
+            ([name, spec.description] for name, spec in WORKLOADS.items() if name in used),
         ),
         "## Method",
         _METHOD,
     ]
     return "\n\n".join(parts)
-
-
-def summary(results: Results) -> str:
-    everything = verdicts(results)
-    judged = {verdict.task: verdict for verdict in everything}
-    lines = _facts(results)
-    for backend in ("cuda", "vulkan"):
-        for (inputs, vocab, dtype), group in _series(results, backend).items():
-            widest = max(group.values(), key=len)
-            limit = _across(widest, lambda task: one_read(results, task)) if inputs == "real" else ""
-            title = f"{backend} {inputs} {dtype} {vocab}, µs at {_rows_of(widest)} rows"
-            lines.append(title + f" (one read {limit})" * bool(limit))
-            for name, tasks in group.items():
-                must = _across(tasks, lambda task: judged[task].must if task in judged else None)
-                faster = _across(tasks, results.speedup)
-                line = f"{_marked(results, tasks, judged, '{}!')}\t{'must ' * bool(must)}{must}\t"
-                line += f"x{faster}" * bool(faster)
-                lines.append(f"  {name:13}" + line.replace(" / ", "/").expandtabs(24).rstrip())
-    for task in results.tasks():
-        verdict, peer, floor = judged.get(task), results.fastest_peer(task), results.best(task, FLOOR)
-        if task.measure != "gpu" and (task.measure != "scratch" or (verdict and verdict.failed)):
-            line = f"{task}: {number(results.value(task))}{'!' * bool(verdict and verdict.failed)}"
-            line += f" {UNITS[task.measure]}" + (f", must {number(verdict.must)}" if verdict else "")
-            lines.append(line + "".join(f", {r.who} {number(r.value)}" for r in (peer, floor) if r))
-    errors = Counter((record.name, record.error) for record in results.errors())
-    lines += [f"ERROR x{count} {name}: {error}" for (name, error), count in errors.most_common(6)]
-    spent: dict[str, float] = defaultdict(float, {"warm-up": results.about.get("warm_up_seconds", 0)})
-    for record in results.records:
-        spent[f"{record.task.backend} {record.task.measure}" if record.who == OURS else record.who] += (
-            record.seconds
-        )
-    lines.append("Seconds: " + ", ".join(f"{name} {seconds:.1f}" for name, seconds in spent.items()))
-    lines += caveats(results)
-    lines.append(f"{_tally(everything)} A peer wins {len(_peer_wins(results))} cells. ! misses its must.")
-    return "\n".join(lines)

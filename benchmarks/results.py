@@ -18,6 +18,8 @@ UNITS = {
     "from-numpy": "µs",
     "scratch": "bytes",
     "start": "s",
+    "cold": "s",
+    "warm-up": "CPU s",
     "generate": "tokens/s",
 }
 

@@ -32,17 +32,6 @@ _COMPILE_SECONDS = 120
 _TURNS = 5
 
 
-def _first_token(task: Task) -> list[str]:
-    return first_token.command(gs.get_device(task.backend).label, task.cell.vocab)
-
-
-def _start_seconds(task: Task) -> float:
-    child = subprocess.run(_first_token(task), cwd=_ROOT, capture_output=True, text=True, timeout=60)
-    if child.returncode:
-        raise RuntimeError(f"exit status {child.returncode}: {child.stderr.strip()[-300:]}")
-    return float(child.stdout.split()[-1])
-
-
 def measure_ours(task: Task) -> float:
     measure, backend, cell = task
     on_cuda = backend == "cuda"
@@ -56,7 +45,11 @@ def measure_ours(task: Task) -> float:
         return vulkan.wall_ours_from_numpy(*cell)
     if measure == "scratch":
         return scratch_bytes(cell, backend, (argument_sets if on_cuda else vulkan.device_sets)(cell)[0])
-    return _start_seconds(task)
+    label = gs.get_device(backend).label
+    if measure == "start":
+        return first_token.cached_seconds(label, cell.vocab)
+    measured = first_token.with_empty_caches(measure, label, cell.vocab)
+    return float(measured[cell.workload] if measure == "cold" else measured)
 
 
 def measure_route(task: Task, route: peers.Route) -> float:
@@ -179,7 +172,11 @@ class Run:
 
     def _warm_caches(self, tasks: list[Task]) -> None:
         """Fills the compilers' disk caches from parallel processes, which end before anything is timed."""
-        commands = [_first_token(task) for task in tasks if task.measure == "start"]
+        commands = [
+            first_token.command("cached", gs.get_device(task.backend).label, task.cell.vocab)
+            for task in tasks
+            if task.measure == "start"
+        ]
         if "vLLM" in self.peers:
             commands += _vllm_commands([task for task in tasks if self._has_peers(task)])
         start = time.monotonic()

@@ -28,6 +28,8 @@ _OVER_OURS = {
     "verify": (1.3, 2, "a step of as many logit rows"),
     "verify-probs": (1.3, 2, "a step of as many logit rows"),
 }
+_COLD_SECONDS = {"cuda": (3, 2), "vulkan": (4, 3)}  # the first token, and then each new kind of request
+_WARM_UP_SECONDS = {"cuda": (40, 15), "vulkan": (60, 20)}  # the must and the goal
 
 
 class Verdict(NamedTuple):
@@ -92,6 +94,15 @@ def _rules(results: Results, task: Task) -> Iterator[_Rule]:
         yield "5% of the logits + 1 MiB", 0.05 * cell.logit_bytes + 2**20, None
     elif measure == "start":
         yield "1 s beyond the vendor library's start", 1.0, None
+    elif measure == "cold":
+        first, later = _COLD_SECONDS[backend]
+        yield (
+            "a quick start",
+            first if cell.workload == "chat" else later,
+            1.5 if cell.workload == "chat" else None,
+        )
+    elif measure == "warm-up":
+        yield "a short compile", *_WARM_UP_SECONDS[backend]
     elif measure == "from-numpy":
         yield "a bare upload and dispatch + 25 µs", _scaled(results.value(task, FLOOR), 1, 25), None
     elif backend == "cpu":

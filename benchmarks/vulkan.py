@@ -71,15 +71,13 @@ def time_ours_vulkan(
         rig.call(sets[0]).tolist()
         rig.check(calls=1)
         rig.rewind(1)
-        with gs.get_device("vulkan").recording() as recording:
-            for arguments in itertools.islice(itertools.cycle(sets), STEPS):
-                rig.call(arguments)
-        recording.run()
+        steps = itertools.islice(itertools.cycle(sets), STEPS)
+        replay = gs.get_device("vulkan").replayer(lambda: list(map(rig.call, steps)))
         rig.check(STEPS)
         while len(times) < 3 or (len(times) < 9 and sum(times) < 0.006):
             rig.rewind(STEPS)  # refused if any row fell short, as a FULL one would
             start = time.perf_counter()
-            recording.run()
+            replay()
             times.append(time.perf_counter() - start)
         rig.check(STEPS)
     return statistics.median(times) * 1e6 / STEPS

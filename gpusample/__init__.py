@@ -1,7 +1,7 @@
 """Token sampling for language models on CUDA, Vulkan and the CPU, with the same answer on each."""
 
 from .batch import Batch
-from .dispatch import devices, get_device
+from .engine.dispatch import devices, get_device
 from .errors import (
     BackendUnavailableError,
     DeviceError,

@@ -2,88 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from enum import IntFlag
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
+from .backends.results import Output
 from .errors import NoTokenError
-from .libraries import Library
+from .inputs import values
+from .layout.results import Status
 
-
-class Status(IntFlag):
-    """What happened to a row."""
-
-    OK = 0
-    EMPTY = 1  # no token was allowed
-    NAN = 2  # the logits held a NaN
-    STOP = 4  # the token is one of stop_token_ids
-    FULL = 8  # the history is at its limit
-
+__all__ = ["Result", "Status", "Verified"]
 
 _FAILED = int(Status.EMPTY | Status.FULL)
-
-
-class Fields(NamedTuple):
-    """Where each field begins among a call's result words. Tokens come first."""
-
-    rows: int
-    positions: int
-    top_n: int  # -1 without logprobs
-    status: int
-    counts: int
-    head: int  # the words before this are all that `tolist` needs
-    logprobs: int
-    ranks: int
-    top_ids: int
-    top_logprobs: int
-    words: int
-
-    @classmethod
-    def of(cls, rows: int, positions: int, top_n: int) -> Fields:
-        draws = rows * positions
-        head = draws + 2 * rows
-        each, top = (draws, draws * top_n) if top_n >= 0 else (0, 0)
-        tops = head + 2 * each
-        return cls(
-            rows,
-            positions,
-            top_n,
-            draws,
-            draws + rows,
-            head,
-            head,
-            head + each,
-            tops,
-            tops + top,
-            tops + 2 * top,
-        )
-
-
-class Output:
-    """A call's result words and its expanded rows, here on the host. CUDA has its own kind."""
-
-    __slots__ = ("expanded", "fields", "library", "words")
-
-    def __init__(self, fields: Fields, library: Library, words: Any, expanded: Any) -> None:
-        self.fields, self.library, self.words, self.expanded = fields, library, words, expanded
-
-    def ready(self) -> bool:
-        return True
-
-    def head(self) -> memoryview:
-        """A view, since making ints of a large batch's every word takes as long as its kernels."""
-        return memoryview(self.words)[: self.fields.head]
-
-    def field(self, start: int, shape: tuple[int, ...], floats: bool = False) -> Any:
-        words = self.words[start : start + math.prod(shape)].reshape(shape).copy()
-        return self.library.from_numpy(words.view(np.float32) if floats else words)
-
-    def rows(self) -> Any:
-        return None if self.expanded is None else self.library.from_numpy(self.expanded)
 
 
 class _Drawn:
@@ -163,7 +93,7 @@ class Result(_Drawn):
         """Waits for the tokens. If strict, a row that is EMPTY or FULL raises `NoTokenError`."""
         head, rows = self._output.head(), self._output.fields.rows
         tokens = head[:rows].tolist()
-        if strict and -1 in tokens:
+        if (strict is True or values.switch("strict", strict)) and -1 in tokens:
             _refuse_failed(head[rows : 2 * rows], tokens)
         return tokens
 
@@ -182,12 +112,13 @@ class Verified(_Drawn):
 
     def tolist(self, strict: bool = True) -> list[list[int]]:
         """Waits for the tokens. If strict, a row that failed at its first position raises `NoTokenError`."""
-        head, fields = self._output.head().tolist(), self._output.fields
+        head: list[int] = self._output.head().tolist()
+        fields = self._output.fields
         starts = range(0, fields.status, fields.positions)
         tokens = [
             head[start : start + count] for start, count in zip(starts, head[fields.counts :], strict=True)
         ]
-        if strict:
+        if values.switch("strict", strict):
             status = head[fields.status : fields.counts]
             _refuse_failed([0 if row else flags for row, flags in zip(tokens, status, strict=True)], tokens)
         return tokens

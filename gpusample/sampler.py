@@ -7,33 +7,32 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any, Self
 
-import numpy as np
-
-from . import checks, snapshots
-from .arrays import Matrix, on_host, read_floats, read_integers
+from . import snapshots
 from .backends.base import Device
 from .batch import Batch
-from .calls import Expansion, Vocabulary, accept_call, draw_call, rewind_call, verify_call
-from .engine.base import Entry, Group, Memory, Pin
+from .engine.base import Memory
+from .engine.ledger import Entry, Group, Pin
 from .engine.runtime import Runtime
 from .errors import ParameterError
-from .features import features_of, merged
-from .limits import MAX_BATCH_ROWS, MAX_HISTORY, MAX_TOKEN_ID
+from .inputs import values
+from .inputs.calls import (
+    Expansion,
+    TokenRange,
+    accept_call,
+    draw_call,
+    read_history,
+    rewind_call,
+    verify_call,
+)
+from .inputs.matrices import read_floats
+from .limits import MAX_BATCH_ROWS, MAX_HISTORY
 from .params import SamplingParams
 from .result import Result, Verified
+from .rules.settings import Settings
 from .sequence import Sequence, checked_params, entries_of, listed
 
 Rows = Iterable[Sequence] | Batch
 _ENTRY_OF = attrgetter("_entry")
-
-
-def _token_list(name: str, value: Any, room: int) -> Matrix:
-    tokens = read_integers(name, value)
-    if tokens.rows != 1 or not tokens.shape:
-        raise tokens.refusal("must be one list of token ids")
-    if tokens.width > room:
-        raise tokens.refusal(f"makes a history longer than the limit of {MAX_HISTORY} tokens")
-    return tokens
 
 
 class Sampler:
@@ -48,13 +47,14 @@ class Sampler:
         backend: str | Device | None = None,
         plan: str = "auto",
     ) -> None:
-        self._runtime = Runtime(Vocabulary.checked(vocab_size, vocab_start), backend, plan)
+        self._runtime = Runtime(TokenRange.checked(vocab_size, vocab_start), backend, plan)
         self.memory_limit = memory_limit
 
     @property
     def device(self) -> Device:
         """Where it runs. Without a `backend`, logits on another device take it there."""
-        with self._runtime.locked():
+        with self._runtime.lock:
+            self._runtime.enter()
             return self._runtime.engine_for().device
 
     def add(self, params: SamplingParams, prompt: Any = (), *, tokens: Any = ()) -> Sequence:
@@ -79,20 +79,20 @@ class Sampler:
     ) -> Result:
         """Draws a token from row i for `sequences[i]`, and with `accept` adds it to the history."""
         runtime = self._runtime
-        simple = mask is None and unconditional is None and not return_probs
-        with runtime.locked():
+        if accept is not True or return_probs is not False:
+            accept, return_probs = (
+                values.switch("accept", accept),
+                values.switch("return_probs", return_probs),
+            )
+        only_logits = mask is None and unconditional is None and not return_probs
+        with runtime.lock:
             group = self._group(sequences)
-            if simple and (output := runtime.engine.repeat(logits, group, accept)):
+            if only_logits and (output := runtime.engine.draw_as_before(logits, group, accept)):
                 return Result(output)
             matrix = read_floats("logits", logits)
             call = draw_call(matrix, len(group.entries), runtime.vocabulary.size, mask, unconditional)
-            call.push = bool(accept)
-            if return_probs:
-                call.expansion = Expansion.PROBS
-            output = runtime.draw(call, group)
-            if simple:
-                runtime.engine.remember(call, group, logits, output.fields)
-            return Result(output)
+            call.append, call.expansion = accept, Expansion.PROBS if return_probs else Expansion.NONE
+            return Result(runtime.draw(call, group, logits if only_logits else None))
 
     def probs(self, logits: Any, sequences: Rows, *, mask: Any = None, unconditional: Any = None) -> Any:
         """The float32 [rows, vocab] distribution that `step` would draw from. Changes no state."""
@@ -113,7 +113,7 @@ class Sampler:
     ) -> Verified:
         """Tests drafts [rows, n] against logits [rows, n + 1, width], and accepts the tokens that result."""
         matrix, runtime = read_floats("logits", logits), self._runtime
-        with runtime.locked():
+        with runtime.lock:
             group = self._group(sequences)
             rows, size = len(group.entries), runtime.vocabulary.size
             call = verify_call(matrix, rows, size, draft_tokens, draft_probs, mask, unconditional)
@@ -121,11 +121,11 @@ class Sampler:
 
     def accept(self, sequences: Rows, tokens: Any) -> None:
         """Adds tokens of the caller's choice, [rows] or [rows, m], to the histories. -1 is skipped."""
-        with self._runtime.locked():
+        with self._runtime.lock:
             group = self._group(sequences)
             call = accept_call(tokens, len(group.entries))
             given = call.inputs["tokens"]
-            if given.address is None and self._runtime.engine.may_overflow(group, call.room):
+            if given.address is None and self._runtime.engine.may_overflow(group.members, call.room):
                 added = (given.data >= 0).sum(axis=1)
                 for row, entry, length in self._measured(group):
                     if length + added[row] > entry.longest:
@@ -136,7 +136,7 @@ class Sampler:
 
     def rewind(self, sequences: Rows, counts: Any) -> None:
         """Takes back each sequence's last tokens. Checking counts on the host waits for the device."""
-        with self._runtime.locked():
+        with self._runtime.lock:
             group = self._group(sequences)
             call = rewind_call(counts, len(group.entries))
             given = call.inputs["tokens"]
@@ -151,24 +151,24 @@ class Sampler:
 
     def batch(self, rows: int, *, like: SamplingParams | Iterable[SamplingParams], max_history: int) -> Batch:
         """Pins `rows` rows of up to `max_history` tokens, prompt included, for the features of `like`."""
-        given = like if isinstance(like, Iterable) else [like]
-        examples = [checked_params(params, self._runtime.vocabulary, "like") for params in given] or [
-            SamplingParams()
+        given = values.items("like", like, "SamplingParams") if isinstance(like, Iterable) else [like]
+        examples: list[Settings] = [
+            checked_params(params, self._runtime.vocabulary, "like") for params in given
         ]
-        rows = checks.integer("rows", rows, 1, MAX_BATCH_ROWS)
-        max_history = checks.integer("max_history", max_history, 1, MAX_HISTORY)
-        return Batch(self._runtime, Pin(rows, examples, merged(map(features_of, examples)), max_history))
+        rows = values.integer("rows", rows, 1, MAX_BATCH_ROWS)
+        max_history = values.integer("max_history", max_history, 1, MAX_HISTORY)
+        return Batch(self._runtime, Pin(rows, examples or [SamplingParams()], max_history))
 
     def warm_up(self) -> None:
         """Opens the device and compiles the kernels, so that the first request does not wait for that."""
-        with self._runtime.locked():
+        with self._runtime.lock:
+            self._runtime.enter()
             self._runtime.engine_for().warm_up()
 
     def memory(self) -> Memory:
-        with self._runtime.locked():
-            engine = self._runtime.engine
-            memory = engine.memory()
-            histories = sum(entry.history.nbytes for entry in self._runtime.entries)
+        with self._runtime.lock:
+            memory = self._runtime.enter().memory()
+            histories = sum(entry.history.nbytes for entry in self._runtime.ledger.entries)
             return dataclasses.replace(memory, host=memory.host + histories)
 
     @property
@@ -178,25 +178,24 @@ class Sampler:
 
     @memory_limit.setter
     def memory_limit(self, limit: int | None) -> None:
-        with self._runtime.locked():
-            self._runtime.engine.memory_limit = (
-                None if limit is None else checks.integer("memory_limit", limit, 0)
-            )
+        limit = None if limit is None else values.integer("memory_limit", limit, 0)
+        with self._runtime.lock:
+            self._runtime.settled(setattr, self._runtime.enter(), "memory_limit", limit)
 
     def trim(self) -> None:
         """Returns scratch memory to the driver. An open batch keeps its own."""
-        with self._runtime.locked():
-            self._runtime.engine.trim()
+        with self._runtime.lock:
+            self._runtime.enter().trim()
 
     def suspend(self) -> None:
         """Returns all device memory to the driver. The next call goes on as if nothing had happened."""
-        with self._runtime.locked():
-            engine = self._runtime.engine
-            if self._runtime.batches:
+        with self._runtime.lock:
+            engine = self._runtime.enter()
+            if self._runtime.ledger.pins:
                 raise ParameterError(
                     "batch", "an open batch pins memory; call batch.close() before suspend()"
                 )
-            engine.suspend()
+            self._runtime.settled(engine.suspend)
 
     def close(self) -> None:
         """Closes every sequence and batch, and frees the memory. Results stay valid."""
@@ -209,26 +208,26 @@ class Sampler:
         self.close()
 
     def _open(self, params: SamplingParams, seed: int | None, prompt: Any, tokens: Any) -> Sequence:
-        prompt = _token_list("prompt", prompt, MAX_HISTORY)
-        tokens = _token_list("tokens", tokens, MAX_HISTORY - prompt.width)
-        parts = [on_host(part, 0, MAX_TOKEN_ID).data[0].astype(np.int32) for part in (prompt, tokens)]
-        return Sequence(self._runtime, Entry(params, seed, np.concatenate(parts), prompt.width))
+        return Sequence(self._runtime, Entry(params, seed, *read_history(prompt, tokens)))
 
     def _group(self, sequences: Rows) -> Group:
+        """Begins a call, under the lock."""
         runtime = self._runtime
         if not isinstance(sequences, list):
             if isinstance(sequences, Batch):
-                return sequences._group(runtime)
+                runtime.enter(tidy=False)
+                return sequences._open_pin(runtime)
             sequences = listed(sequences)
-        last = runtime.last_group
+        runtime.enter()
+        derived = runtime.ledger.derived
         try:
-            if last and last.entries == list(map(_ENTRY_OF, sequences)):
-                return last
+            if derived.last_group and derived.last_group.entries == list(map(_ENTRY_OF, sequences)):
+                return derived.last_group
         except AttributeError:
             pass  # entries_of says which one is no Sequence
-        runtime.last_group = Group(entries_of(runtime, sequences))
-        return runtime.last_group
+        group = derived.last_group = Group(entries_of(runtime, sequences))
+        return group
 
     def _measured(self, group: Group) -> list[tuple[int, Entry, int]]:
-        rows = [row for row, entry in enumerate(group.entries) if entry]
-        return list(zip(rows, group.members, self._runtime.engine.lengths(group), strict=True))
+        rows, members = [row for row, entry in enumerate(group.entries) if entry], group.members
+        return list(zip(rows, members, self._runtime.engine.lengths(members), strict=True))

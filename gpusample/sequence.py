@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from . import snapshots
-from .calls import Vocabulary
-from .engine.base import Entry, Group
+from .engine.ledger import Entry
 from .engine.runtime import Runtime
 from .errors import ParameterError
-from .features import check_within, features_of
-from .params import FIELD_CHECKS, SamplingParams, check_vocabulary
+from .inputs.calls import TokenRange
+from .params import SamplingParams
+from .rules.declared import FIELD_CHECKS
+from .rules.settings import check_vocabulary
 
 
-def checked_params(params: Any, vocabulary: Vocabulary, name: str = "params") -> SamplingParams:
+def checked_params(params: Any, vocabulary: TokenRange, name: str = "params") -> SamplingParams:
     if not isinstance(params, SamplingParams):
         raise ParameterError(name, f"{name} must be SamplingParams, not {type(params).__name__}")
     check_vocabulary(params, vocabulary.start, vocabulary.size)
@@ -27,12 +28,13 @@ class Sequence:
 
     def __init__(self, runtime: Runtime, entry: Entry) -> None:
         self._runtime, self._entry = runtime, entry
-        with runtime.locked():
-            runtime.entries.add(entry)
+        with runtime.lock:
+            runtime.enter()
+            runtime.ledger.entries.add(entry)
 
     @property
     def params(self) -> SamplingParams:
-        return self._entry.params
+        return cast(SamplingParams, self._entry.settings)
 
     @property
     def seed(self) -> int:
@@ -42,8 +44,8 @@ class Sequence:
     @property
     def position(self) -> int:
         """How many tokens were accepted. Waits for the device."""
-        with self._runtime.locked():
-            return self._runtime.engine.lengths(Group([self._open_entry()]))[0] - self._entry.prompt_length
+        with self._runtime.lock:
+            return self._runtime.enter().lengths([self._open_entry()])[0] - self._entry.prompt_length
 
     @property
     def tokens(self) -> list[int]:
@@ -54,31 +56,21 @@ class Sequence:
     def update(self, params: SamplingParams) -> None:
         """Changes the parameters. The history stays, and so does the seed unless `params` names one."""
         runtime = self._runtime
-        features = features_of(checked_params(params, runtime.vocabulary))
-        with runtime.locked():
-            entry = self._open_entry()
-            for pin, group in runtime.batches.items():
-                if entry in group.members:
-                    check_within(features, pin.features)
-            before = entry.params, entry.features, entry.seed
-            try:
-                entry.params, entry.features = params, features
-                entry.seed = entry.seed if params.seed is None else params.seed
-                runtime.changed(entry)
-            except BaseException:
-                entry.params, entry.features, entry.seed = before
-                raise
+        checked_params(params, runtime.vocabulary)
+        with runtime.lock:
+            runtime.enter()
+            runtime.update(self._open_entry(), params)
 
     def fork(self, seed: int | None = None) -> Sequence:
         """A copy that goes its own way, with `seed` or a fresh one. Waits for the device."""
         seed = FIELD_CHECKS["seed"]("seed", seed)
-        with self._runtime.locked():
+        with self._runtime.lock:
             params = self.params.replace(seed=seed)
             return Sequence(self._runtime, Entry(params, seed, self._history(), self._entry.prompt_length))
 
     def snapshot(self) -> dict[str, Any]:
         """The whole state as a JSON-ready dict, for `Sampler.restore`."""
-        with self._runtime.locked():
+        with self._runtime.lock:
             history, split = self._history().tolist(), self._entry.prompt_length
             return snapshots.write(
                 snapshots.Snapshot(self.params, self.seed, history[:split], history[split:])
@@ -86,8 +78,9 @@ class Sequence:
 
     def close(self) -> None:
         """Frees the sequence's memory. In a batch, its row goes idle."""
-        if not self._runtime.closed and not self._runtime.engine.device.forked:
-            with self._runtime.locked():
+        with self._runtime.lock:
+            if self._runtime.usable:
+                self._runtime.enter()
                 self._runtime.release(self._entry)
 
     def __enter__(self) -> Self:
@@ -97,23 +90,25 @@ class Sequence:
         self.close()
 
     def __del__(self) -> None:
-        if self._entry in self._runtime.entries:
+        if (
+            hasattr(self, "_entry") and self._entry in self._runtime.ledger.entries
+        ):  # Ctrl-C may have cut __init__ short
             self._runtime.abandoned.append(self._entry)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Sequence cannot be copied or pickled; use fork() or snapshot()")
 
     def _open_entry(self) -> Entry:
-        if self._entry not in self._runtime.entries:
+        if self._entry not in self._runtime.ledger.entries:
             raise ParameterError("sequence", "this sequence is closed")
         return self._entry
 
     def _history(self) -> Any:
-        with self._runtime.locked():
-            return self._runtime.engine.history(self._open_entry())
+        with self._runtime.lock:
+            return self._runtime.enter().history(self._open_entry())
 
 
-def entries_of(runtime: Runtime, sequences: list[Any], idle_rows: bool = False) -> list[Entry | None]:
+def entries_of(runtime: Runtime, sequences: list[Any], idle_rows: bool = False) -> list[Any]:
     entries: list[Entry | None] = []
     seen: set[Sequence] = set()
     for row, sequence in enumerate(sequences):
@@ -124,7 +119,7 @@ def entries_of(runtime: Runtime, sequences: list[Any], idle_rows: bool = False) 
             problem = f"is {type(sequence).__name__}, not a Sequence from Sampler.add"
         elif sequence._runtime is not runtime:
             problem = "belongs to another Sampler"
-        elif sequence._entry not in runtime.entries:
+        elif sequence._entry not in runtime.ledger.entries:
             problem = "is closed"
         elif sequence in seen:
             problem = "is listed twice"
@@ -137,8 +132,15 @@ def entries_of(runtime: Runtime, sequences: list[Any], idle_rows: bool = False) 
 
 
 def listed(sequences: Any) -> list[Any]:
+    """Stops early at a member that is no sequence, which `entries_of` then refuses."""
     try:
-        return list(sequences)
+        members = iter(sequences)
     except TypeError:
         message = f"sequences must be a list of sequences, not {type(sequences).__name__}"
         raise ParameterError("sequences", message) from None
+    found = []
+    for member in members:
+        found.append(member)
+        if not isinstance(member, Sequence | None):
+            break
+    return found

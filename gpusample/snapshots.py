@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from . import checks
 from .errors import ParameterError
+from .inputs import values
 from .params import SamplingParams
 
 VERSION = 1
@@ -45,8 +45,8 @@ def _damaged(cause: object) -> ParameterError:
 
 def _seed(text: Any) -> int:
     if not isinstance(text, str) or not text.isdecimal() or len(text) > 20:
-        raise ParameterError("seed", f"seed must be a number written as text, not {text!r}")
-    return checks.integer("seed", int(text), 0, 2**64 - 1)
+        raise ParameterError("seed", f"seed must be a number written as text, not {values.brief(text)}")
+    return values.integer("seed", int(text), 0, 2**64 - 1)
 
 
 def read(stored: Any) -> Snapshot:
@@ -54,19 +54,20 @@ def read(stored: Any) -> Snapshot:
         raise _damaged(f"it is {type(stored).__name__}, not the dict that Sequence.snapshot returns")
     version = stored.get("version")
     if type(version) is not int or version < 1:
-        raise _damaged(f"its version is {version!r}")
+        raise _damaged(f"its version is {values.brief(version)}")
     if version > VERSION:
-        message = (
-            f"the snapshot has version {version}, and this gpusample reads up to {VERSION}; upgrade gpusample"
+        raise ParameterError(
+            "snapshot",
+            f"the snapshot has version {values.brief(version)}, and this gpusample reads up to {VERSION}; "
+            "upgrade gpusample",
         )
-        raise ParameterError("snapshot", message)
     if missing := [key for key in _KEYS if key not in stored]:
         raise _damaged(f"it has no {missing[0]!r}")
     try:
         params = stored["params"]
         if isinstance(params, Mapping) and "seed" in params:
             params = {**params, "seed": _seed(params["seed"])}
-        prompt, tokens = (list(checks.token_ids(key, stored[key])) for key in ("prompt", "tokens"))
+        prompt, tokens = (list(values.token_ids(key, stored[key])) for key in ("prompt", "tokens"))
         snapshot = Snapshot(SamplingParams.from_dict(params), _seed(stored["seed"]), prompt, tokens)
     except ParameterError as error:
         raise _damaged(error) from None

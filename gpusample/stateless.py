@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from . import checks, dispatch
-from .arrays import on_host, read_floats, read_integers
 from .backends.base import Device
-from .calls import Expansion, Vocabulary, draw_call
-from .engine.base import Entry, Group
+from .engine import dispatch
+from .engine.ledger import Entry, Group
 from .engine.runtime import PLANS, Runtime
 from .errors import ParameterError
+from .inputs import values
+from .inputs.calls import Expansion, TokenRange, draw_call
+from .inputs.matrices import read_floats, read_on_host
 from .params import SamplingParams
 from .result import Result
 from .sequence import checked_params
@@ -25,18 +27,19 @@ _KEPT_BYTES = 32 << 20  # nobody can trim these runtimes, so a larger call gives
 
 
 @lru_cache(maxsize=4)
-def _runtime(device: Device, vocabulary: Vocabulary, plan: str) -> Runtime:
+def _runtime(device: Device, vocabulary: TokenRange, plan: str) -> Runtime:
     return Runtime(vocabulary, device, plan)
 
 
-def _entries(params: Params, position: Any, rows: int, vocabulary: Vocabulary) -> list[Entry | None]:
+def _entries(params: Params, position: Any, rows: int, vocabulary: TokenRange) -> list[Entry]:
     if isinstance(params, Iterable) and not isinstance(params, dict):
-        all_params = [checked_params(each, vocabulary) for each in params]
+        all_params = [checked_params(each, vocabulary) for each in islice(params, rows + 1)]
         if len(all_params) != rows:
-            raise ParameterError("params", f"params lists {len(all_params)} sets for {rows} rows of logits")
+            sets = max(len(all_params), values.length_of(params))
+            raise ParameterError("params", f"params lists {sets} sets for {rows} rows of logits")
     else:
         all_params = [checked_params(_NEUTRAL if params is None else params, vocabulary)] * rows
-    positions = on_host(read_integers("position", position), 0, 2**32 - 1)
+    positions = read_on_host("position", position, max(rows, 1), (0, 2**32 - 1))
     if positions.shape not in ((), (rows,)):
         raise positions.refusal(f"is neither one number nor one for each of {rows} rows")
     return list(map(Entry.at_position, all_params, np.broadcast_to(positions.data[0], rows).tolist()))
@@ -57,20 +60,21 @@ def _draw(
     matrix = read_floats("logits", logits)
     if not 1 <= len(matrix.shape) <= 2 or not matrix.width:
         raise matrix.refusal("must be [vocab] or [rows, width], with at least one column")
-    vocabulary = Vocabulary.checked(matrix.width if vocab_size is None else vocab_size, vocab_start)
+    vocabulary = TokenRange.checked(matrix.width if vocab_size is None else vocab_size, vocab_start)
     call = draw_call(matrix, matrix.rows, vocabulary.size, mask, unconditional)
-    call.push, call.room, call.expansion = False, 0, expansion
+    call.append, call.room, call.expansion = False, 0, expansion
     group = Group(_entries(params, position, matrix.rows, vocabulary))
     runtime = _runtime(
-        dispatch.device_for(backend, matrix.library), vocabulary, checks.choice("plan", plan, PLANS)
+        dispatch.device_for(backend, matrix.library), vocabulary, values.choice("plan", plan, PLANS)
     )
-    with runtime.locked():
-        engine = runtime.engine
+    with runtime.lock:
+        engine = runtime.enter()
+        # Whatever an interrupted call left goes with this one's rows.
+        runtime.ledger.entries.update(group.members)
         try:
             return Result(runtime.draw(call, group))
         finally:
-            for entry in group.members:
-                engine.release(entry)
+            runtime.release(*runtime.ledger.entries)
             if engine.memory().total > _KEPT_BYTES:
                 engine.suspend()
 

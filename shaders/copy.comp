@@ -4,45 +4,23 @@
 #extension GL_EXT_control_flow_attributes : require
 
 layout(constant_id = 0) const uint WORKGROUP_SIZE = 256u;
-layout(constant_id = 1) const uint CAPACITY = 256u;
-layout(constant_id = 2) const uint DTYPE = 0u;
-layout(constant_id = 3) const uint FULL = 0u;
-layout(constant_id = 4) const uint RACE = 0u;
-layout(constant_id = 5) const uint ABSENT = 0u;
-layout(constant_id = 6) const uint RESIDENT_GROUPS = 0u;
-layout(constant_id = 7) const uint COUNTS_LOOPS = 0u;
+layout(constant_id = 1) const uint CAPACITY = 1024u;
+layout(constant_id = 2) const uint COUNTS_LOOPS = 0u;
 layout(local_size_x_id = 0) in;
 
-layout(binding = 0) readonly buffer logits_by_word { uint logits[]; };
-layout(binding = 0) readonly buffer logits_by_quad { uvec4 logits_quads[]; };
-layout(binding = 1) readonly buffer unconditional_by_word { uint unconditional[]; };
-layout(binding = 1) readonly buffer unconditional_by_quad { uvec4 unconditional_quads[]; };
-layout(binding = 2) readonly buffer mask_by_word { uint mask[]; };
-layout(binding = 2) readonly buffer mask_by_quad { uvec4 mask_quads[]; };
-layout(binding = 3) readonly buffer tokens_by_word { uint tokens[]; };
-layout(binding = 3) readonly buffer tokens_by_quad { uvec4 tokens_quads[]; };
-layout(binding = 4) readonly buffer draft_probs_by_word { uint draft_probs[]; };
-layout(binding = 4) readonly buffer draft_probs_by_quad { uvec4 draft_probs_quads[]; };
-layout(binding = 5) readonly buffer blocks_by_word { uint blocks[]; };
-layout(binding = 5) readonly buffer blocks_by_quad { uvec4 blocks_quads[]; };
-layout(binding = 6) buffer state_by_word { uint state[]; };
-layout(binding = 6) buffer state_by_quad { uvec4 state_quads[]; };
-layout(binding = 7) buffer scratch_by_word { uint scratch[]; };
-layout(binding = 7) buffer scratch_by_quad { uvec4 scratch_quads[]; };
-layout(binding = 7) buffer scratch_by_pair { uvec2 scratch_pairs[]; };
-layout(binding = 8) buffer results_by_word { uint results[]; };
-layout(binding = 8) buffer results_by_quad { uvec4 results_quads[]; };
-layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
-layout(binding = 9) buffer expanded_by_quad { uvec4 expanded_quads[]; };
-layout(binding = 10) buffer loop_report { uint loops_were_cut; };
-layout(push_constant) uniform Scalars {
-    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, most_loose, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
-};
+layout(binding = 0) readonly buffer copied_from_as_uint { uint copied_from[]; };
+layout(binding = 0) readonly buffer copied_from_as_uvec4 { uvec4 copied_from_quads[]; };
+layout(binding = 1) readonly buffer copy_order_as_uint { uint copy_order[]; };
+layout(binding = 1) readonly buffer copy_order_as_uvec4 { uvec4 copy_order_quads[]; };
+layout(binding = 2) buffer copied_to_as_uint { uint copied_to[]; };
+layout(binding = 2) buffer copied_to_as_uvec4 { uvec4 copied_to_quads[]; };
+layout(binding = 3) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
+layout(push_constant) uniform Scalars { uint copied_words; };
 
 #define DEVICE
-#define SHARED shared
 #define INOUT(type) inout type
 #define UNROLL [[unroll]]
+#define ROLLED [[dont_unroll]]
 #define MOST_SUBGROUPS (WORKGROUP_SIZE / 4u)
 
 // Threads are numbered by subgroup and lane, since Vulkan does not tie those to local ids. The width
@@ -69,20 +47,19 @@ void buffer_barrier() {
 void refresh_cache() {}
 void await_previous() {}
 void release_next() {}
-void mirror_word(uint at, uint value) {}
+void demand_next() { next_is_demanded = 1u; }
+#define write_if_bound(buffer, at, value)
 
 // What cuda.jinja needs for speed, and explains.
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
-uvec4 streamed(uvec4 quad) { return quad; }
-uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
-uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[either(wanted, at + offset, 0u)], 0u); }
-void start_afresh() {}
+#define read_in_place(word) (word)
+#define streamed(quad) (quad)
 
-uint logits_half(uint at) { return logits[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
-uint unconditional_half(uint at) { return unconditional[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
-uint mask_byte(uint at) { return mask[at >> 2] >> (at & 3u) * 8u & 0xffu; }
+#define half_at(buffer, at) (buffer[(at) >> 1] >> ((at) & 1u) * 16u & 0xffffu)
+#define byte_at(buffer, at) (buffer[(at) >> 2] >> ((at) & 3u) * 8u & 0xffu)
+#define word_if(wanted, buffer, at, offset) mix(0u, buffer[mix(0u, (at) + (offset), wanted)], wanted)
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
 uint bit_count(uint value) { return uint(bitCount(value)); }
@@ -91,9 +68,9 @@ uint lowest_bit(uint value) { return uint(findLSB(value)); }
 // By hand, since unpackHalf2x16 may flush subnormals and lose NaN.
 uint widen_half(uint bits) {
     uint magnitude = bits & 0x7fffu;
-    uint wide = (magnitude << 13) + (magnitude >= 0x7c00u ? 0x70000000u : 0x38000000u);
-    if (magnitude < 0x400u) wide = floatBitsToUint(float(magnitude) * uintBitsToFloat(0x33800000u));
-    return wide | (bits & 0x8000u) << 16;
+    uint wide = (magnitude << 13) + mix(0x38000000u, 0x70000000u, magnitude >= 0x7c00u);
+    uint subnormal = floatBitsToUint(float(magnitude) * uintBitsToFloat(0x33800000u));
+    return mix(wide, subnormal, magnitude < 0x400u) | (bits & 0x8000u) << 16;
 }
 
 // Rounded once each, never fused.
@@ -161,18 +138,19 @@ uint lanes_running_sum(uint value) {
     return value;
 }
 
-// Copies words from `tokens` to `results`: the first tokens_width, or if that is 0 the stretch that
-// `blocks` gives as (from, to, count), so that one recording serves every copy between two buffers.
+
+
+// Copies the first `copied_words`; or if that is 0, the stretch that `copy_order` gives as (from, to, count), so that one
+// recording serves every copy between two buffers.
 DEVICE void run() {
-    uvec4 order = uvec4(0u, 0u, tokens_width, 0u);
-    if (tokens_width == 0u) order = blocks_quads[0];
+    uvec4 order = uvec4(0u, 0u, copied_words, 0u);
+    if (copied_words == 0u) order = copy_order_quads[0];
     uint from = order.x, to = order.y, count = order.z;
     uint worker = group_x() * WORKGROUP_SIZE + thread_id(), workers = groups_x() * WORKGROUP_SIZE;
     uint quads = ((from | to) & 3u) == 0u ? count >> 2 : 0u;
-    [[dont_unroll]] for (uint i = worker; i < quads; i += workers) results_quads[(to >> 2) + i] = tokens_quads[(from >> 2) + i];
-    [[dont_unroll]] for (uint i = 4u * quads + worker; i < count; i += workers) results[to + i] = tokens[from + i];
+    ROLLED for (uint i = worker; i < quads; i += workers) copied_to_quads[(to >> 2) + i] = copied_from_quads[(from >> 2) + i];
+    ROLLED for (uint i = 4u * quads + worker; i < count; i += workers) copied_to[to + i] = copied_from[from + i];
 }
-
 
 void main() {
     run();

@@ -4,45 +4,29 @@
 #extension GL_EXT_control_flow_attributes : require
 
 layout(constant_id = 0) const uint WORKGROUP_SIZE = 256u;
-layout(constant_id = 1) const uint CAPACITY = 256u;
-layout(constant_id = 2) const uint DTYPE = 0u;
-layout(constant_id = 3) const uint FULL = 0u;
-layout(constant_id = 4) const uint RACE = 0u;
-layout(constant_id = 5) const uint ABSENT = 0u;
-layout(constant_id = 6) const uint RESIDENT_GROUPS = 0u;
-layout(constant_id = 7) const uint COUNTS_LOOPS = 0u;
+layout(constant_id = 1) const uint CAPACITY = 1024u;
+layout(constant_id = 2) const uint COUNTS_LOOPS = 0u;
 layout(local_size_x_id = 0) in;
 
-layout(binding = 0) readonly buffer logits_by_word { uint logits[]; };
-layout(binding = 0) readonly buffer logits_by_quad { uvec4 logits_quads[]; };
-layout(binding = 1) readonly buffer unconditional_by_word { uint unconditional[]; };
-layout(binding = 1) readonly buffer unconditional_by_quad { uvec4 unconditional_quads[]; };
-layout(binding = 2) readonly buffer mask_by_word { uint mask[]; };
-layout(binding = 2) readonly buffer mask_by_quad { uvec4 mask_quads[]; };
-layout(binding = 3) readonly buffer tokens_by_word { uint tokens[]; };
-layout(binding = 3) readonly buffer tokens_by_quad { uvec4 tokens_quads[]; };
-layout(binding = 4) readonly buffer draft_probs_by_word { uint draft_probs[]; };
-layout(binding = 4) readonly buffer draft_probs_by_quad { uvec4 draft_probs_quads[]; };
-layout(binding = 5) readonly buffer blocks_by_word { uint blocks[]; };
-layout(binding = 5) readonly buffer blocks_by_quad { uvec4 blocks_quads[]; };
-layout(binding = 6) buffer state_by_word { uint state[]; };
-layout(binding = 6) buffer state_by_quad { uvec4 state_quads[]; };
-layout(binding = 7) buffer scratch_by_word { uint scratch[]; };
-layout(binding = 7) buffer scratch_by_quad { uvec4 scratch_quads[]; };
-layout(binding = 7) buffer scratch_by_pair { uvec2 scratch_pairs[]; };
-layout(binding = 8) buffer results_by_word { uint results[]; };
-layout(binding = 8) buffer results_by_quad { uvec4 results_quads[]; };
-layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
-layout(binding = 9) buffer expanded_by_quad { uvec4 expanded_quads[]; };
-layout(binding = 10) buffer loop_report { uint loops_were_cut; };
-layout(push_constant) uniform Scalars {
-    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, most_loose, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
-};
+layout(binding = 0) readonly buffer logits_as_uint { uint logits[]; };
+layout(binding = 0) readonly buffer logits_as_uvec4 { uvec4 logits_quads[]; };
+layout(binding = 1) readonly buffer unconditional_as_uint { uint unconditional[]; };
+layout(binding = 2) readonly buffer mask_as_uint { uint mask[]; };
+layout(binding = 3) readonly buffer tokens_as_uint { uint tokens[]; };
+layout(binding = 4) readonly buffer blocks_as_uint { uint blocks[]; };
+layout(binding = 5) readonly buffer state_as_uint { uint state[]; };
+layout(binding = 5) readonly buffer state_as_uvec4 { uvec4 state_quads[]; };
+layout(binding = 6) buffer scratch_as_uint { uint scratch[]; };
+layout(binding = 6) buffer scratch_as_uvec2 { uvec2 scratch_pairs[]; };
+layout(binding = 6) buffer scratch_as_uvec4 { uvec4 scratch_quads[]; };
+layout(binding = 7) buffer results_as_uint { uint results[]; };
+layout(binding = 8) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
+layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, first_row, status_at, logprobs_at, top_n, chunks, chunk_shift, most_singles, scratch_stride, raw_at, matches_at; };
 
 #define DEVICE
-#define SHARED shared
 #define INOUT(type) inout type
 #define UNROLL [[unroll]]
+#define ROLLED [[dont_unroll]]
 #define MOST_SUBGROUPS (WORKGROUP_SIZE / 4u)
 
 // Threads are numbered by subgroup and lane, since Vulkan does not tie those to local ids. The width
@@ -69,20 +53,19 @@ void buffer_barrier() {
 void refresh_cache() {}
 void await_previous() {}
 void release_next() {}
-void mirror_word(uint at, uint value) {}
+void demand_next() { next_is_demanded = 1u; }
+#define write_if_bound(buffer, at, value)
 
 // What cuda.jinja needs for speed, and explains.
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
-uvec4 streamed(uvec4 quad) { return quad; }
-uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
-uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[either(wanted, at + offset, 0u)], 0u); }
-void start_afresh() {}
+#define read_in_place(word) (word)
+#define streamed(quad) (quad)
 
-uint logits_half(uint at) { return logits[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
-uint unconditional_half(uint at) { return unconditional[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
-uint mask_byte(uint at) { return mask[at >> 2] >> (at & 3u) * 8u & 0xffu; }
+#define half_at(buffer, at) (buffer[(at) >> 1] >> ((at) & 1u) * 16u & 0xffffu)
+#define byte_at(buffer, at) (buffer[(at) >> 2] >> ((at) & 3u) * 8u & 0xffu)
+#define word_if(wanted, buffer, at, offset) mix(0u, buffer[mix(0u, (at) + (offset), wanted)], wanted)
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
 uint bit_count(uint value) { return uint(bitCount(value)); }
@@ -91,9 +74,9 @@ uint lowest_bit(uint value) { return uint(findLSB(value)); }
 // By hand, since unpackHalf2x16 may flush subnormals and lose NaN.
 uint widen_half(uint bits) {
     uint magnitude = bits & 0x7fffu;
-    uint wide = (magnitude << 13) + (magnitude >= 0x7c00u ? 0x70000000u : 0x38000000u);
-    if (magnitude < 0x400u) wide = floatBitsToUint(float(magnitude) * uintBitsToFloat(0x33800000u));
-    return wide | (bits & 0x8000u) << 16;
+    uint wide = (magnitude << 13) + mix(0x38000000u, 0x70000000u, magnitude >= 0x7c00u);
+    uint subnormal = floatBitsToUint(float(magnitude) * uintBitsToFloat(0x33800000u));
+    return mix(wide, subnormal, magnitude < 0x400u) | (bits & 0x8000u) << 16;
 }
 
 // Rounded once each, never fused.
@@ -161,10 +144,7 @@ uint lanes_running_sum(uint value) {
     return value;
 }
 
-#define PACKS 1u
 #define PACK 8u
-// Arithmetic that gives the same bits everywhere. It mirrors gpusample/reference/exact.py.
-
 #define HUGE 1.0e+30f
 #define LARGEST_SCORE 9.9999994e+29f
 #define LARGEST_FLOAT 3.4028235e+38f
@@ -177,19 +157,109 @@ uint lanes_running_sum(uint value) {
 #define SMALLEST_BITS 0x00800000u
 #define WIDE_ZERO uvec2(0u, 0u)
 #define WIDE_MOST uvec2(ALL_BITS, ALL_BITS)
+#define LOWEST_KEY 1u
+#define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
+#define ORDER_OF_ZEROS (SIGN - SMALLEST_BITS)  // the subnormals begin here
+#define OPTION_FLOAT16 1u
+#define OPTION_BFLOAT16 2u
+#define OPTION_MASK_WORDS 4u
+#define OPTION_MASK_BYTES 8u
+#define OPTION_WIDE_TOKENS 16u
+#define OPTION_SURVEY_ONLY 524288u
+#define OPTION_SURVEYED 1048576u
+#define SUMMARY_TOKEN 1u
+#define SUMMARY_HOLDS_STOPS 4u
+#define SUMMARY_WINNER_KEY 5u
+#define SUMMARY_BEST 6u
+#define SUMMARY_SCALE 7u
+#define SUMMARY_TOTAL 8u
+#define SUMMARY_FIRST_ID 9u
+#define SUMMARY_FIRST_KEY 10u
+#define SUMMARY_LAST_ID 11u
+#define SUMMARY_LAST_KEY 12u
+#define FLAG_GUIDED 2u
+#define FLAG_ROUNDED 4u
+#define FLAG_COMPOUNDS 8u
+#define FLAG_REPETITION_SEES_PROMPT 16u
+#define FLAG_FREQUENCY_SEES_PROMPT 32u
+#define FLAG_SEARCHES 64u
+#define FLAG_RAW_LOGPROBS 4096u
+#define FLAG_PROCESSED_LOGPROBS 8192u
+#define MAXIMA_AT 32u
+#define RECORD_WORDS 96u
+#define row_prompt_length record[4u]
+#define row_flags record[8u]
+#define row_logprobs record[9u]
+#define row_stops_at record[13u]
+#define row_stop_count record[14u]
+#define row_allowed_at record[19u]
+#define row_counted_bitmap_at record[20u]
+#define row_counts_at record[21u]
+#define row_count_bits record[22u]
+#define row_counted_list_at record[24u]
+#define row_history_at record[25u]
+#define row_guidance uintBitsToFloat(read_in_place(record[42u]))
+#define row_repetition uintBitsToFloat(read_in_place(record[43u]))
+#define row_inverse_repetition uintBitsToFloat(read_in_place(record[44u]))
+#define row_log2_repetition uintBitsToFloat(read_in_place(record[45u]))
+#define row_frequency uintBitsToFloat(read_in_place(record[46u]))
+#define row_presence uintBitsToFloat(read_in_place(record[47u]))
+#define row_penalty_window read_in_place(record[48u])
+#define row_dry_multiplier uintBitsToFloat(read_in_place(record[49u]))
+#define row_log2_dry_base uintBitsToFloat(read_in_place(record[50u]))
+#define row_dry_allowed read_in_place(record[51u])
+#define row_min_tokens read_in_place(record[54u])
+#define NO_TOKEN ALL_BITS
+#define HASH_MULTIPLIER 2654435761u
+#define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
+#define MATCHES_HEAD 4u
+#define MATCH_BITS 10u
+#define MATCH_BAN ((1u << MATCH_BITS) - 1u)
+#define PACKS 1u
+#define HELD (PACKS * PACK)
+#define CHUNKS_AT_ONCE 12u
+#define LOT_SPAN (CHUNKS_AT_ONCE * WORKGROUP_SIZE)
+#define NO_BOUND ALL_BITS
+#define RANKS_EACH 4u  // CAPACITY is at most this many workgroups
+#define FEW_CANDIDATES 256u
+#define COMPARED_AT_ONCE 8u
+#define ASK_COUNT 256u
+#define ASK_DEPTH 1024u
+#define NO_CUT 0u
+#define BY_RANK 1u
+#define BY_SCORE 2u
+#define BY_NEARNESS 3u
+#define MAX_LOGPROBS 256u
+#define SURVEY_HEAD 4u
+#define LIKELY_RANKS 32u  // the drawn token is mostly among them
+
+shared uvec2 partials[2u * MOST_SUBGROUPS];
+shared uint record[RECORD_WORDS];
+shared uint histogram[2u * WORKGROUP_SIZE];  // all zeros between uses
+shared uvec4 crossing_point;
+shared uint chunk_list[CAPACITY];
+shared uint claims[2];  // of chunk_list, and of candidates
+shared uvec2 candidates[CAPACITY + COMPARED_AT_ONCE];
 
 DEVICE uvec2 either_wide(bool first, uvec2 a, uvec2 b) { return uvec2(either(first, a.x, b.x), either(first, a.y, b.y)); }
+
 DEVICE uvec2 wide_max(uvec2 a, uvec2 b) { return wide_less(a, b) ? b : a; }
+
 DEVICE uvec2 wide_min(uvec2 a, uvec2 b) { return wide_less(a, b) ? a : b; }
+
 DEVICE uvec2 wide_not(uvec2 a) { return uvec2(~a.x, ~a.y); }
+
 DEVICE bool wide_equal(uvec2 a, uvec2 b) { return a.x == b.x && a.y == b.y; }
+
 DEVICE uvec2 wide_times(uvec2 a, uint factor) { return wide_add(wide_product(a.x, factor), uvec2(0u, a.y * factor)); }
+
 DEVICE uint wide_bit_length(uvec2 a) { return a.y != 0u ? 32u + bit_length(a.y) : bit_length(a.x); }
 
 // Shifts are below 64.
 DEVICE uvec2 wide_shifted(uint value, uint left) {
     return left >= 32u ? uvec2(0u, value << (left & 31u)) : uvec2(value << left, value >> 1 >> (31u - left));
 }
+
 DEVICE uint wide_bits_from(uvec2 a, uint bit) {
     return bit >= 32u ? a.y >> (bit & 31u) : a.x >> bit | a.y << 1 << (31u - bit);
 }
@@ -200,6 +270,7 @@ DEVICE float either_float(bool first, float a, float b) {
 }
 
 DEVICE bool is_nan(uint bits) { return bits << 1 > INFINITY_BITS << 1; }
+
 DEVICE bool is_finite(float score) { return abs(score) < HUGE; }
 
 // A logit as a score: NaN is -HUGE, nothing lies beyond HUGE, and subnormals are +0.
@@ -214,39 +285,10 @@ DEVICE float limited(float value, float limit) {
     uint magnitude = min(bits & ~SIGN, floatBitsToUint(limit));
     return uintBitsToFloat(magnitude <= SMALLEST_BITS ? 0u : magnitude | (bits & SIGN));
 }
+
 DEVICE float saturate(float value) { return limited(value, LARGEST_SCORE); }
+
 DEVICE float bounded(float value) { return limited(value, LARGEST_FLOAT); }
-
-// Keys order as their scores do. A banned token's is 0.
-#define LOWEST_KEY 1u
-#define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
-DEVICE uint ordered(float value) {
-    uint bits = floatBitsToUint(value);
-    return bits ^ (uint(int(bits) >> 31) | SIGN);
-}
-DEVICE uint key_of(uint bits) {
-    float score = sanitize(bits);
-    return score == -HUGE ? 0u : ordered(score);
-}
-DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
-DEVICE float score_or_least(uint key) { return score_of(max(key, ordered(-HUGE))); }  // for a key that may be 0
-
-// A logit's order is ordered() of it as it stands, so that a range of keys is a range of orders. NaN is in none.
-#define ORDER_OF_ZEROS (SIGN - SMALLEST_BITS)  // the subnormals begin here
-DEVICE uint order_of(uint bits) { return ordered(uintBitsToFloat(bits)); }
-DEVICE bool counts_as_zero(uint order) { return order - ORDER_OF_ZEROS < 2u * SMALLEST_BITS; }
-
-// The least order whose key is at least this one.
-DEVICE uint least_order(uint key) {
-    if (counts_as_zero(key)) return key > SIGN ? SIGN + SMALLEST_BITS : ORDER_OF_ZEROS;
-    return key > INFINITE_KEY ? (INFINITY_BITS | SIGN) + 1u : max(key, ordered(-LARGEST_SCORE));
-}
-
-// key_of, for an order that is known to lie in such a range.
-DEVICE uint key_of_order(uint order) { return counts_as_zero(order) ? SIGN : min(order, INFINITE_KEY); }
-
-// A rank is the wide (~column, key): the larger one comes first.
-DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
 
 DEVICE float exact_exp2(float power) {
     power = min(max(power, -125.0f), 125.0f);
@@ -262,6 +304,7 @@ DEVICE float exact_exp2(float power) {
 
     return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
 }
+
 DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
 // For z <= 0. Less precise and never 0, but cheap enough for every token of a row.
@@ -292,25 +335,15 @@ DEVICE float log_of_split(float exponent, float x) {
 
     return add(mul(exponent, LN_2), mul(x, total));
 }
+
 DEVICE int exponent_of(float value) { return int(floatBitsToUint(value) - 0x3f3504f3u) >> 23; }
+
 DEVICE float fraction_of(float value) {
     return sub(uintBitsToFloat(floatBitsToUint(value) - (uint(exponent_of(value)) << 23)), 1.0f);
 }
+
 DEVICE float exact_log(float value) {
     return either_float(value > 0.0f, log_of_split(float(exponent_of(value)), fraction_of(value)), -HUGE);
-}
-
-DEVICE float reciprocal(float value) {
-    float guess = uintBitsToFloat(0x7ef311c7u - floatBitsToUint(value));
-    UNROLL for (uint i = 0u; i < 4u; i++) guess = add(guess, mul(guess, sub(1.0f, mul(value, guess))));
-    return guess;
-}
-
-DEVICE float exact_sqrt(float value) {
-    float guess = uintBitsToFloat(0x5f3759dfu - (floatBitsToUint(value) >> 1));
-    UNROLL for (uint i = 0u; i < 3u; i++)
-        guess = add(guess, mul(mul(0.5f, guess), sub(1.0f, mul(mul(value, guess), guess))));
-    return mul(value, guess);
 }
 
 // A value from 0 to 2^14 as an integer mass, whose sums do not depend on their order.
@@ -321,119 +354,85 @@ DEVICE uvec2 to_fixed(float value) {
     if (shift >= 0) return wide_shifted(mantissa, uint(shift) & 31u);
     return uvec2(((mantissa >> min(uint(-shift - 1), 31u)) + 1u) >> 1, 0u);
 }
+
 DEVICE float to_float(uvec2 wide) {
     float low = add(mul(float(wide_bits_from(wide, 24u) & 0xffffffu), 16777216.0f), float(wide.x & 0xffffffu));
     return add(mul(float(wide.y >> 16), 2.8147498e+14f), low);
 }
+
 DEVICE float from_fixed(uvec2 mass) { return mul(to_float(mass), 9.094947e-13f); }
-// Philox4x32-10, and the uniforms and Gumbel noise made from it. It mirrors gpusample/reference/noise.py.
 
-#define STREAM_DRAW 0u
-#define STREAM_XTC 1u
-#define STREAM_ACCEPT 2u
-#define STREAM_RESIDUAL 3u
-#define LEAST_NOISE -3.9f
-#define MOST_NOISE 45.2f
-
-DEVICE uvec4 philox_round(uvec4 counter, uvec2 key, uint turn) {
-    uvec2 left = wide_product(counter.x, 3528531795u);
-    uvec2 right = wide_product(counter.z, 3449720151u);
-    key = uvec2(key.x + turn * 2654435769u, key.y + turn * 3144134277u);
-    return uvec4(right.y ^ counter.y ^ key.x, right.x, left.y ^ counter.w ^ key.y, left.x);
+DEVICE uint ordered(float value) {
+    uint bits = floatBitsToUint(value);
+    return bits ^ (uint(int(bits) >> 31) | SIGN);
 }
 
-// Spelled out, since a Vulkan driver may ignore UNROLL where no array depends on it.
-DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
-    counter = philox_round(counter, key, 0u);
-    counter = philox_round(counter, key, 1u);
-    counter = philox_round(counter, key, 2u);
-    counter = philox_round(counter, key, 3u);
-    counter = philox_round(counter, key, 4u);
-    counter = philox_round(counter, key, 5u);
-    counter = philox_round(counter, key, 6u);
-    counter = philox_round(counter, key, 7u);
-    counter = philox_round(counter, key, 8u);
-    counter = philox_round(counter, key, 9u);
-    return counter;
+DEVICE uint key_of(uint bits) {
+    float score = sanitize(bits);
+    return score == -HUGE ? 0u : ordered(score);
 }
 
-DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : quad.y) : (i == 2u ? quad.z : quad.w); }
+DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
+
+DEVICE float score_or_least(uint key) { return score_of(max(key, ordered(-HUGE))); }  // for a key that may be 0
+
+DEVICE uint order_of(uint bits) { return ordered(uintBitsToFloat(bits)); }
+
+DEVICE bool counts_as_zero(uint order) { return order - ORDER_OF_ZEROS < 2u * SMALLEST_BITS; }
+
+// The least order whose key is at least this one.
+DEVICE uint least_order(uint key) {
+    if (counts_as_zero(key)) return key > SIGN ? SIGN + SMALLEST_BITS : ORDER_OF_ZEROS;
+    return key > INFINITE_KEY ? (INFINITY_BITS | SIGN) + 1u : max(key, ordered(-LARGEST_SCORE));
+}
+
+// key_of, for an order that is known to lie in such a range.
+DEVICE uint key_of_order(uint order) { return counts_as_zero(order) ? SIGN : min(order, INFINITE_KEY); }
+
+// A rank is the wide (~column, key): the larger one comes first.
+DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
+
+// The ranks from `first` down to `last`.
+struct Span { uvec2 first; uvec2 last; };
+
+DEVICE Span span_of(uvec2 first, uvec2 last) {
+    Span span;
+    span.first = first;
+    span.last = last;
+    return span;
+}
+
+DEVICE bool holds(Span span, uvec2 rank) {
+    bool behind = wide_less(rank, span.last), ahead = wide_less(span.first, rank);
+    return !(behind || ahead);
+}
+
+// The last rank that has this key.
+DEVICE uvec2 down_to(uint key) { return uvec2(0u, key); }
 
 // The same for an index that is not a constant.
 DEVICE uint pick_word(uvec4 quad, uint i) {
     return either_if_any(i & 2u, either_if_any(i & 1u, quad.w, quad.z), either_if_any(i & 1u, quad.y, quad.x));
 }
 
-DEVICE float to_uniform(uvec2 bits) {
-    return min(mul(add(to_float(bits), 0.5f), 5.421011e-20f), 9.9999994e-01f);
-}
-
-DEVICE float gumbel(uvec2 bits) {
-    float u = to_uniform(bits), rest = to_uniform(wide_not(bits));
-    bool small = u < 2.9e-01f;
-    float exponent = either_float(small, 0.0f, float(exponent_of(rest)));
-    return -exact_log(-log_of_split(exponent, either_float(small, -u, fraction_of(rest))));
-}
-
-// The noise is at most -ln(u), so at most LN_2 * (32 - noise_depth(the high word)).
-DEVICE float noise_depth(uint word) { return rough_log2(float(word) + 1.1641532e-10f); }
-
-struct Dice { uvec2 seed; uint position; uint stream; };
-
-DEVICE uvec4 roll(Dice dice, uint quad, uint word) {
-    return philox(uvec4(quad, word, dice.position, dice.stream), dice.seed);
-}
-
-DEVICE uvec2 noise_bits(Dice dice, uint token) {
-    return uvec2(pick_word(roll(dice, token >> 2, 1u), token), pick_word(roll(dice, token >> 2, 0u), token));
-}
-
-struct HighWords { uint word[PACK + 4u]; };
-
-// The high words of a pack's tokens.
-DEVICE HighWords high_words(Dice dice, uint first_token) {
-    HighWords high;
-    uint skew = first_token & 3u;
-    UNROLL for (uint i = 0u; i < 3u; i++) {
-        uvec4 quad = uvec4(0u, 0u, 0u, 0u);
-        if (i < 2u || skew != 0u) quad = roll(dice, (first_token >> 2) + i, 0u);
-        UNROLL for (uint j = 0u; j < 4u; j++) high.word[4u * i + j] = word_of(quad, j);
-    }
-    if (skew != 0u) {
-        UNROLL for (uint i = 0u; i < PACK; i++)
-            high.word[i] = skew == 1u ? high.word[i + 1u] : skew == 2u ? high.word[i + 2u] : high.word[i + 3u];
-    }
-    return high;
-}
-// Collectives. Every thread of a team, the workgroup or one subgroup, calls one and gets its result. A
-// workgroup's holds one barrier: calls alternate between two halves of `partials`, so none needs a second.
-
-SHARED uvec2 partials[2u * MOST_SUBGROUPS];
-uint partials_at;
-
-DEVICE void open_workgroup() { partials_at = 0u; }
+uint partials_at = 0u;
 
 DEVICE uvec2 from_limbs(uint low, uint middle, uint high) {
     return wide_add(uvec2(low, high), uvec2(middle << 16, middle >> 16));
 }
+
 DEVICE uvec2 subgroup_sum(uvec2 wide) {
     return from_limbs(lanes_sum(wide.x & 0xffffu), lanes_sum(wide.x >> 16), lanes_sum(wide.y));
 }
+
 DEVICE uvec2 subgroup_max(uvec2 wide) {
     uint high = lanes_max(wide.y);
     return uvec2(lanes_max(wide.y == high ? wide.x : 0u), high);
 }
-DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b.y)); }
-DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(lanes_max(pair.x), lanes_max(pair.y)); }
 
-// Pairs of floats travel as their bits. Their sums depend on the order, so they serve for bounds only.
-DEVICE uvec2 floats(float a, float b) { return uvec2(floatBitsToUint(a), floatBitsToUint(b)); }
-DEVICE uvec2 add_floats(uvec2 a, uvec2 b) {
-    return floats(uintBitsToFloat(a.x) + uintBitsToFloat(b.x), uintBitsToFloat(a.y) + uintBitsToFloat(b.y));
-}
-DEVICE uvec2 subgroup_sum_floats(uvec2 pair) {
-    return floats(lanes_sum(uintBitsToFloat(pair.x)), lanes_sum(uintBitsToFloat(pair.y)));
-}
+DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b.y)); }
+
+DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(lanes_max(pair.x), lanes_max(pair.y)); }
 
 DEVICE uvec2 workgroup_sum(uvec2 value) {
     partials_at ^= MOST_SUBGROUPS;
@@ -442,7 +441,7 @@ DEVICE uvec2 workgroup_sum(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_add(value, partials[partials_at + i]);
     }
     return subgroup_sum(value);
@@ -455,7 +454,7 @@ DEVICE uvec2 workgroup_max(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_max(value, partials[partials_at + i]);
     }
     return subgroup_max(value);
@@ -468,23 +467,10 @@ DEVICE uvec2 workgroup_max_each(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = max_each(value, partials[partials_at + i]);
     }
     return subgroup_max_each(value);
-}
-
-DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
-    partials_at ^= MOST_SUBGROUPS;
-    value = subgroup_sum_floats(value);
-    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
-    barrier();
-    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-            value = add_floats(value, partials[partials_at + i]);
-    }
-    return subgroup_sum_floats(value);
 }
 
 struct Scan { uvec2 ahead; uvec2 total; };
@@ -514,7 +500,7 @@ DEVICE Scan workgroup_scan(uvec2 value, bool light) {
     uvec2 total = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     uvec2 earlier = lane_id() < subgroup_id() ? total : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width()) {
+        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width()) {
             total = wide_add(total, partials[partials_at + i]);
             if (i < subgroup_id()) earlier = wide_add(earlier, partials[partials_at + i]);
         }
@@ -532,312 +518,157 @@ DEVICE uint workgroup_count_ahead(uint count) {
     barrier();
     uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
     if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
+        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
             earlier += partials[partials_at + i].x;
     }
     return lanes_sum(earlier) + through - count;
 }
-// The row that a workgroup serves: grid y is the sequence, and z the position among its drafts.
 
-#define OPTION_FLOAT16 1u
-#define OPTION_BFLOAT16 2u
-#define OPTION_RACE 4u
-#define OPTION_MASK_WORDS 8u
-#define OPTION_MASK_BYTES 16u
-#define OPTION_WIDE_TOKENS 32u
-#define OPTION_DRAFT_PROBS 64u
-#define OPTION_PUBLISH 128u
-#define OPTION_PUSH 256u
-#define OPTION_MEASURED 512u
-#define OPTION_SORTED 1024u
-#define OPTION_SUMMARY 2048u
-#define OPTION_LOGPROBS 4096u
-#define OPTION_SCOUTED 8192u
-#define OPTION_SCORES 16384u
-#define OPTION_CLEAR 32768u
-#define OPTION_SEARCH 65536u
-#define OPTION_RESCORED 131072u
-#define OPTION_PACK_MAXIMA 262144u
-#define SUMMARY_TOKEN 0u
-#define SUMMARY_STATUS 1u
-#define SUMMARY_PASSED 2u
-#define SUMMARY_HOLDING 3u
-#define SUMMARY_LOOSE 4u
-#define SUMMARY_WINNER_KEY 5u
-#define SUMMARY_BEST 6u
-#define SUMMARY_SCALE 7u
-#define SUMMARY_TOTAL 8u
-#define SUMMARY_FIRST_ID 9u
-#define SUMMARY_FIRST_KEY 10u
-#define SUMMARY_LAST_ID 11u
-#define SUMMARY_LAST_KEY 12u
-#define FLAG_LIVE 1u
-#define FLAG_GUIDED 2u
-#define FLAG_ROUNDED 4u
-#define FLAG_COMPOUNDS 8u
-#define FLAG_REPETITION_SEES_PROMPT 16u
-#define FLAG_FREQUENCY_SEES_PROMPT 32u
-#define FLAG_SEARCHES 64u
-#define FLAG_RACES 128u
-#define FLAG_NUCLEUS 256u
-#define FLAG_BOUNDED 512u
-#define FLAG_MIN_P_BOUNDS 1024u
-#define FLAG_MIN_P_AFTER_TEMPERATURE 2048u
-#define FLAG_RAW_LOGPROBS 4096u
-#define FLAG_PROCESSED_LOGPROBS 8192u
-#define STATUS_OK 0u
-#define STATUS_EMPTY 1u
-#define STATUS_NAN 2u
-#define STATUS_STOP 4u
-#define STATUS_FULL 8u
-#define MAXIMA_AT 32u
-#define PREPARE_WORKGROUP 128u
-#define RECORD_WORDS 96u
-#define CHAIN_AT 64u
-#define HASH_MULTIPLIER 2654435761u
-#define FIELD_LENGTH 0u
-#define row_length progress.x
-#define FIELD_STOPPED 1u
-#define row_stopped progress.y
-#define FIELD_REWOUND 2u
-#define row_rewound progress.z
-#define FIELD_TALLIED 3u
-#define row_tallied progress.w
-#define row_prompt_length record[veil + 4u]
-#define row_capacity record[veil + 5u]
-#define row_seed_low record[veil + 6u]
-#define row_seed_high record[veil + 7u]
-#define row_flags record[veil + 8u]
-#define row_logprobs record[veil + 9u]
-#define row_first_count record[veil + 10u]
-#define row_usual_stages record[veil + 11u]
-#define row_stops_at record[veil + 12u]
-#define row_stop_count record[veil + 13u]
-#define row_breakers_at record[veil + 14u]
-#define row_breaker_count record[veil + 15u]
-#define row_words_at record[veil + 16u]
-#define row_word_count record[veil + 17u]
-#define row_allowed_at record[veil + 18u]
-#define row_touched_at record[veil + 19u]
-#define row_tally_at record[veil + 20u]
-#define row_tally_bits record[veil + 21u]
-#define row_fixed_entries record[veil + 22u]
-#define row_roster_at record[veil + 23u]
-#define row_history_at record[veil + 24u]
-#define row_mass_scale uintBitsToFloat(record[veil + 25u])
-#define row_guidance uintBitsToFloat(record[veil + 26u])
-#define row_repetition uintBitsToFloat(record[veil + 27u])
-#define row_inverse_repetition uintBitsToFloat(record[veil + 28u])
-#define row_log2_repetition uintBitsToFloat(record[veil + 29u])
-#define row_frequency uintBitsToFloat(record[veil + 30u])
-#define row_presence uintBitsToFloat(record[veil + 31u])
-#define row_penalty_window record[veil + 32u]
-#define row_dry_multiplier uintBitsToFloat(record[veil + 33u])
-#define row_log2_dry_base uintBitsToFloat(record[veil + 34u])
-#define row_dry_allowed record[veil + 35u]
-#define row_dry_window record[veil + 36u]
-#define row_ngram record[veil + 37u]
-#define row_min_tokens record[veil + 38u]
-#define row_scale uintBitsToFloat(record[veil + 39u])
-#define row_temperature uintBitsToFloat(record[veil + 40u])
-#define row_dynatemp_low uintBitsToFloat(record[veil + 41u])
-#define row_dynatemp_span uintBitsToFloat(record[veil + 42u])
-#define row_dynatemp_exponent uintBitsToFloat(record[veil + 43u])
-#define row_sigmas uintBitsToFloat(record[veil + 44u])
-#define row_top_k record[veil + 45u]
-#define row_top_p record[veil + 46u]
-#define row_log_min_p uintBitsToFloat(record[veil + 47u])
-#define row_typical_p record[veil + 48u]
-#define row_epsilon uintBitsToFloat(record[veil + 49u])
-#define row_eta uintBitsToFloat(record[veil + 50u])
-#define row_sqrt_eta uintBitsToFloat(record[veil + 51u])
-#define row_xtc_probability uintBitsToFloat(record[veil + 52u])
-#define row_xtc_threshold uintBitsToFloat(record[veil + 53u])
-#define row_min_keep record[veil + 54u]
-#define NO_TOKEN ALL_BITS
+// Where the sequence begins in `state`; the words of it that kernels change, of which `stored` is the length of its history;
+// and whether min_tokens bans its stop tokens.
+struct Row { uint block; uint stored; uint stopped; uint rewound; uint counted; bool holds_stops; };
 
-SHARED uint record[RECORD_WORDS];
-uint block;  // where the sequence begins in `state`
-// Always 0. A loop with many rare branches sets it from its own data, so that the compiler does not
-// compute every branch's operands ahead of the loop.
-uint veil;
-bool holding;  // min_tokens bans the stop tokens
-uvec4 progress;  // the fields that kernels change
+DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
-DEVICE bool has_option(uint bits) { return (options & (bits & ~ABSENT)) != 0u; }
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
+
 DEVICE uint draft_index() { return group_z(); }
+
 DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
-// Sorted rows lie in scratch, two ranks to a quad.
-DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at() + run_at >> 1) + i); }
+DEVICE uint summary(uint field) { return scratch[scratch_at() + field]; }
 
-// Where each tile's mass lies, in a row's scratch, once the row is sorted.
-DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
-
-// A quad for each chunk: the best key of each of its packs.
-DEVICE bool has_pack_maxima() { return FULL == 0u && has_option(OPTION_PACK_MAXIMA); }
-DEVICE uint pack_maxima_quad(uint chunk) { return (scratch_at() + MAXIMA_AT + chunks >> 2) + chunk; }
-
-// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
-DEVICE uint find_row() {
-    veil = 0u;
-    block = blocks[blocks_at + group_y()];
-    return state[block + min(thread_id(), RECORD_WORDS - 1u)];
+DEVICE Row row_at(uint block, uvec4 progress) {
+    Row row;
+    row.block = block;
+    row.stored = progress.x;
+    row.stopped = progress.y;
+    row.rewound = progress.z;
+    row.counted = progress.w;
+    row.holds_stops = false;
+    return row;
 }
 
-// Needs a barrier after it, before any use of the row_ fields.
+DEVICE Row no_row() { return row_at(0u, uvec4(0u, 0u, 0u, 0u)); }
+
+// Only the host writes these, so they need not await the previous kernel.
+DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
+
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
     if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
 }
 
-DEVICE void open_row() {
-    share_record(find_row());
+// A collective, which returns the block.
+DEVICE uint open_record() {
+    uint block = find_block();
+    share_record(own_record_word(block));
     barrier();
+    return block;
 }
 
-DEVICE void await_progress() {
-    await_previous();
-    progress = state_quads[(block >> 2) + unforeseen_zero()];
-}
+// Only after await_previous.
+DEVICE uvec4 progress_of(uint block) { return state_quads[(block >> 2) + unforeseen_zero()]; }
 
-DEVICE uint history_length() { return row_length + draft_index(); }
-DEVICE uint row_position() { return history_length() - row_prompt_length; }
+// With the drafts before this position counted in.
+DEVICE uint history_length(Row row) { return row.stored + draft_index(); }
 
-DEVICE Dice row_dice(uint stream) {
-    Dice dice;
-    dice.seed = uvec2(row_seed_low, row_seed_high);
-    dice.position = row_position();
-    dice.stream = stream;
-    return dice;
-}
-DEVICE float coin(uint stream) { return to_uniform(noise_bits(row_dice(stream), 0u)); }
+DEVICE uint position_of(Row row) { return history_length(row) - row_prompt_length; }
 
-// Entry i of the row's `tokens`, as a signed wide.
-DEVICE uvec2 given_integer(uint i) {
-    uint at = tokens_at + group_y() * tokens_stride + i;
-    if (has_option(OPTION_WIDE_TOKENS)) return uvec2(tokens[2u * at], tokens[2u * at + 1u]);
-    return uvec2(tokens[at], uint(int(tokens[at]) >> 31));
-}
-DEVICE uint given_token(uint i) {
-    uvec2 given = given_integer(i);
-    return given.y == 0u && given.x < SIGN ? given.x : NO_TOKEN;
-}
+DEVICE bool is_too_early_to_stop(Row row) { return RULES != 0 && position_of(row) < row_min_tokens; }
 
 // Whether a sorted list in the block holds a token.
-DEVICE bool is_listed(uint token, uint list_at, uint count) {
+DEVICE bool is_listed(uint token, uint list, uint count) {
     bool listed = false;
-    [[dont_unroll]] for (uint low = 0u, high = count; low < high && !listed;) {
-        uint middle = (low + high) >> 1, member = state[block + list_at + middle];
+    ROLLED for (uint low = 0u, high = count; low < high && !listed;) {
+        uint middle = (low + high) >> 1, member = state[list + middle];
         listed = member == token;
         if (member < token) low = middle + 1u; else high = middle;
     }
     return listed;
 }
-DEVICE bool is_stop(uint token) { return is_listed(token, row_stops_at, row_stop_count); }
-// A sequence's tokens, its tally of those in the penalty window, and one step's marks.
-//
-// Probing loops test at their top. After a `break`, lavapipe forgets what a lane loaded in its last turn
-// if another lane goes on.
 
-DEVICE uint stored_token(uint place) { return state[block + row_history_at + place]; }
+DEVICE bool is_stop(Row row, uint token) { return is_listed(token, row.block + row_stops_at, row_stop_count); }
+
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 given_integer(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
+    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
+    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
+}
+
+DEVICE uint given_token(uint i) {
+    uvec2 given = given_integer(i);
+    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
+}
+
+DEVICE uint history_word(Row row, uint place) { return row.block + row_history_at + place; }
+
+DEVICE uint stored_token(Row row, uint place) { return state[history_word(row, place)]; }
 
 // With the drafts before this position counted in.
-DEVICE uint token_at(uint place) { return place < row_length ? stored_token(place) : given_token(place - row_length); }
+DEVICE uint token_at(Row row, uint place) {
+    return place < row.stored ? stored_token(row, place) : given_token(place - row.stored);
+}
 
-DEVICE uint window_start(uint length, uint window) { return length - min(length, window); }
 DEVICE uint home_slot(uint column, uint bits) { return column * HASH_MULTIPLIER >> (32u - bits); }
+
 DEVICE uint next_slot(uint slot, uint bits) { return (slot + 1u) & ((1u << bits) - 1u); }
-DEVICE uint tally_word(uint slot) { return block + row_tally_at + 4u * slot; }
 
-#define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
+DEVICE uint entry_word(Row row, uint slot) { return row.block + row_counts_at + 4u * slot; }
 
-// The roster lists the tally's entries, each as (column, slot).
-DEVICE uint roster_word(uint i) { return block + row_roster_at + 2u * i; }
+// The entries are also listed, each as (column, slot).
+DEVICE uint listed_word(Row row, uint i) { return row.block + row_counted_list_at + 2u * i; }
 
-// (column + 1, count in the window, count among accepted tokens, bias), or zeros.
-DEVICE uvec4 tally_of(uint column, bool touched) {
-    uvec4 entry = NO_ENTRY;
-    bool searching = touched;
-    [[dont_unroll]] for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
-        entry = state_quads[tally_word(slot) >> 2];
+// (column + 1, count in the window, count among accepted tokens, bias). Unless `searching`, it is `entry` as given.
+DEVICE uvec4 find_entry(Row row, uint column, uvec4 entry, bool searching) {
+    ROLLED for (uint slot = home_slot(column, max(row_count_bits, 1u)); searching; slot = next_slot(slot, row_count_bits)) {
+        entry = state_quads[entry_word(row, slot) >> 2];
         searching = entry.x != 0u && entry.x != column + 1u;
     }
     return entry;
 }
 
-// `alone` says that no other thread is tallying.
-DEVICE void tally(uint token, uint place, uint change, bool alone) {
-    uint column = token - vocab_start;
-    if (column >= vocab) return;
-    uint slot = home_slot(column, row_tally_bits) - 1u, owner = ALL_BITS;
-    [[dont_unroll]] while (owner != 0u && owner != column + 1u) {
-        slot = next_slot(slot, row_tally_bits);
-        if (alone) owner = state[tally_word(slot)]; else owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
-    }
-    atomicAdd(state[tally_word(slot) + 1u], change);
-    if (place >= row_prompt_length) atomicAdd(state[tally_word(slot) + 2u], change);
-    if (owner != 0u) return;
-    uint listed = row_tallied;
-    if (alone) {
-        state[tally_word(slot)] = column + 1u;
-        state[block + FIELD_TALLIED] = listed + 1u;
-    } else {
-        listed = atomicAdd(state[block + FIELD_TALLIED], 1u);
-    }
-    state[roster_word(listed)] = column;
-    state[roster_word(listed) + 1u] = slot;
-    atomicOr(state[block + row_touched_at + (column >> 5)], 1u << (column & 31u));
+DEVICE bool row_has_matches() { return row_has(FLAG_SEARCHES) || (draft_index() != 0u && row_penalty_window != 0u); }
+
+DEVICE uint matches_bitmap() { return scratch_at() + matches_at; }
+
+DEVICE uint matches_bits_at() { return matches_bitmap() + ((vocab + 127u) >> 7 << 2); }
+
+DEVICE uint matches_table() { return matches_bits_at() + MATCHES_HEAD; }
+
+DEVICE uint match_of(uint column) {
+    uint bits = scratch[matches_bits_at()], entry = ALL_BITS;
+    ROLLED for (uint slot = home_slot(column, bits); entry != 0u && entry >> MATCH_BITS != column + 1u; slot = next_slot(slot, bits))
+        entry = scratch[matches_table() + slot];
+    return entry & MATCH_BAN;
 }
 
-// Takes the tally from one history length to another. By the whole workgroup.
-DEVICE void move_window(uint from, uint to) {
-    if (row_penalty_window == 0u) return;
-    uint shorter = min(from, to), longer = max(from, to);
-    uint early = window_start(shorter, row_penalty_window), late = window_start(longer, row_penalty_window);
-    uint entering_at = max(shorter, late), entering = longer - entering_at, leaving = min(late, shorter) - early;
-    [[dont_unroll]] for (uint i = thread_id(); i < entering + leaving; i += WORKGROUP_SIZE) {
-        uint place = i < entering ? entering_at + i : early + (i - entering);
-        tally(stored_token(place), place, (i < entering) == (from < to) ? 1u : ALL_BITS, false);
-    }
+DEVICE uint result_row() { return first_row + group_y(); }
+
+DEVICE uint result_index(uint position) { return result_row() * positions + position; }
+
+// status_at is also the number of draws in the call.
+DEVICE void write_logprob(uint position, uint bits, uint rank) {
+    results[logprobs_at + result_index(position)] = bits;
+    results[logprobs_at + status_at + result_index(position)] = rank;
 }
 
-// The same for one new token, by one thread.
-DEVICE void slide_window(uint token) {
-    if (row_penalty_window == 0u) return;
-    uint oldest = row_length - row_penalty_window;
-    uint leaving = row_length >= row_penalty_window ? stored_token(oldest) : NO_TOKEN;
-    tally(token, row_length, 1u, true);
-    tally(leaving, oldest, ALL_BITS, true);
+DEVICE void write_top(uint position, uint i, uint token, uint bits) {
+    uint at = logprobs_at + 2u * status_at + result_index(position) * top_n + i;
+    results[at] = token;
+    results[at + status_at * top_n] = bits;
 }
 
-// Marks are what the mark kernel found for this step: a bitmap, the log2 of a hash table's size, and that table of
-// (column + 1) << MARK_BITS | value. The value is the length of a repeat, or a ban.
-#define MARKS_HEAD 4u
-#define MARK_BITS 10u
-#define MARK_BAN ((1u << MARK_BITS) - 1u)
-
-DEVICE bool row_is_marked() { return row_has(FLAG_SEARCHES) || (row_penalty_window != 0u && draft_index() != 0u); }
-DEVICE uint marks_bitmap() { return scratch_at() + marks_at; }
-DEVICE uint marks_bits_at() { return marks_bitmap() + ((vocab + 127u) >> 7 << 2); }
-DEVICE uint marks_table() { return marks_bits_at() + MARKS_HEAD; }
-
-DEVICE uint mark_of(uint column) {
-    uint bits = scratch[marks_bits_at()], entry = ALL_BITS;
-    [[dont_unroll]] for (uint slot = home_slot(column, bits); entry != 0u && entry >> MARK_BITS != column + 1u; slot = next_slot(slot, bits))
-        entry = scratch[marks_table() + slot];
-    return entry & MARK_BAN;
+// By the whole workgroup.
+DEVICE void pad_logprobs(uint position) {
+    if (thread_id() == 0u) write_logprob(position, MINUS_INFINITY_BITS, ALL_BITS);
+    ROLLED for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) write_top(position, i, NO_TOKEN, MINUS_INFINITY_BITS);
 }
-// The only reader of logits. It mirrors gpusample/reference/scores.py.
-//
-// A thread takes PACKS packs at a time, `chunks` packs apart, and holds their values as float32 bits.
-// Padding and bans are -inf there; `key_of` does the rest of the sanitising.
-
-#define FLOAT32 0u
-#define FLOAT16 1u
-#define ANY_DTYPE 3u
-#define HELD (PACKS * PACK)
 
 struct Values { uint bits[HELD]; };
 
@@ -845,60 +676,74 @@ DEVICE uint column_at(uint pack, uint i) { return (pack + (i / PACK) * chunks) *
 
 // One of the first pack's values. Registers cannot be indexed by a variable.
 DEVICE uint pick(Values values, uint index) {
-    UNROLL for (uint i = 0u; i < PACK / 2u; i++)
-        values.bits[i] = either_if_any(index & 1u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    UNROLL for (uint i = 0u; i < PACK / 4u; i++)
-        values.bits[i] = either_if_any(index & 2u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    UNROLL for (uint i = 0u; i < PACK / 8u; i++)
-        values.bits[i] = either_if_any(index & 4u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    return values.bits[0];
+    uint of_0 = either_if_any(index & 1u, values.bits[1], values.bits[0]);
+    uint of_1 = either_if_any(index & 1u, values.bits[3], values.bits[2]);
+    uint of_2 = either_if_any(index & 1u, values.bits[5], values.bits[4]);
+    uint of_3 = either_if_any(index & 1u, values.bits[7], values.bits[6]);
+    return pick_word(uvec4(of_0, of_1, of_2, of_3), index >> 1);
 }
 
-// A 16-bit element, in the upper half, which for bfloat16 is its float32.
-DEVICE uint half_of(uint word, uint element) { return (element & 1u) != 0u ? word & 0xffff0000u : word << 16; }
+// A variant may be for one type of logits.
+DEVICE bool has_any_type() { return ONLY_FLOAT32 + ONLY_FLOAT16 + ONLY_BFLOAT16 == 0; }
 
-// Only prepare, which reads everything, is compiled for each type.
-DEVICE uint logit_type() { return DTYPE == ANY_DTYPE ? options / OPTION_FLOAT16 & 3u : DTYPE; }
+DEVICE bool has_halves() { return has_any_type() ? has_option(OPTION_FLOAT16 | OPTION_BFLOAT16) : ONLY_FLOAT32 == 0; }
+
+DEVICE bool has_float16() { return has_any_type() ? has_option(OPTION_FLOAT16) : ONLY_FLOAT16 != 0; }
 
 DEVICE uint one_of_logits(uint column) {
     uint at = logits_at + logit_row() * logits_stride + column;
-    uint bits = logit_type() == FLOAT32 ? logits[at] : logits_half(at);
-    return either(logit_type() == FLOAT16, widen_half(bits & 0xffffu), bits << (logit_type() & 2u) * 8u);
+    uint bits = has_halves() ? half_at(logits, at) : logits[at];
+    return either(has_float16(), widen_half(bits & 0xffffu), bits << 16u * uint(has_halves()));
 }
 
 // Only prepare holds several packs, and it reads each once.
-DEVICE uvec4 quad_of_logits(uint at) { return PACKS > 1u ? streamed(logits_quads[at]) : logits_quads[at]; }
+DEVICE uvec4 quad_of_logits(uint at) { return logits_quads[at]; }
 
+// No branch lies between the loads, so all are in flight at once. A 16-bit element goes to the upper half, which for
+// bfloat16 is its float32.
 DEVICE Values load_logits(uint pack) {
     Values values;
-    bool halves = logit_type() != FLOAT32;
-    uint row = logits_at + logit_row() * logits_stride, whole_packs = vocab / PACK;
-    bool aligned = (row & (halves ? 7u : 3u)) == 0u && whole_packs != 0u;
+    uint start = logits_at + logit_row() * logits_stride, whole_packs = vocab / PACK;
+    bool aligned = (start & (has_halves() ? 7u : 3u)) == 0u && whole_packs != 0u;
+    bool at_edge = pack + (PACKS - 1u) * chunks >= whole_packs;
     UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = 0u;
-    // No branch lies between these loads, so all are in flight at once. The row's edge is mended below.
-    if (aligned && halves) {
+    if (aligned && has_halves()) {
         UNROLL for (uint j = 0u; j < PACKS; j++) {
-            uvec4 quad = quad_of_logits((row >> 3) + min(pack + j * chunks, whole_packs - 1u));
-            UNROLL for (uint i = 0u; i < PACK; i++) values.bits[j * PACK + i] = half_of(word_of(quad, i >> 1), i);
+            uvec4 quad = quad_of_logits((start >> 3) + min(pack + j * chunks, whole_packs - 1u));
+            values.bits[j * PACK + 0u] = quad.x << 16;
+            values.bits[j * PACK + 1u] = quad.x & 0xffff0000u;
+            values.bits[j * PACK + 2u] = quad.y << 16;
+            values.bits[j * PACK + 3u] = quad.y & 0xffff0000u;
+            values.bits[j * PACK + 4u] = quad.z << 16;
+            values.bits[j * PACK + 5u] = quad.z & 0xffff0000u;
+            values.bits[j * PACK + 6u] = quad.w << 16;
+            values.bits[j * PACK + 7u] = quad.w & 0xffff0000u;
         }
     } else if (aligned) {
         UNROLL for (uint j = 0u; j < 2u * PACKS; j++) {
-            uvec4 quad = quad_of_logits((row >> 2) + 2u * min(pack + (j >> 1) * chunks, whole_packs - 1u) + (j & 1u));
-            UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
+            uvec4 quad = quad_of_logits((start >> 2) + 2u * min(pack + (j >> 1) * chunks, whole_packs - 1u) + (j & 1u));
+            values.bits[4u * j + 0u] = quad.x;
+            values.bits[4u * j + 1u] = quad.y;
+            values.bits[4u * j + 2u] = quad.z;
+            values.bits[4u * j + 3u] = quad.w;
         }
     }
-    if (!aligned || pack + (PACKS - 1u) * chunks >= whole_packs) {
-        UNROLL for (uint j = 0u; j < PACKS; j++) {
-            if (aligned && pack + j * chunks < whole_packs) continue;
-            UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
-                uint column = column_at(pack, i), at = row + column;
-                uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
-                if (column < vocab) word = halves ? logits_half(at) : logits[at];
-                values.bits[i] = halves ? word << 16 : word;
+    if (!aligned || at_edge) {
+        bool singly = !aligned || vocab % PACK != 0u;
+        if (singly && has_halves()) {
+            UNROLL for (uint i = 0u; i < HELD; i++) {
+                uint at = start + min(column_at(pack, i), vocab - 1u);
+                values.bits[i] = half_at(logits, at) << 16;
             }
+        } else if (singly) {
+            UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = logits[start + min(column_at(pack, i), vocab - 1u)];
+        }
+        if (at_edge) {
+            uint padding = has_float16() ? 0xfc000000u : MINUS_INFINITY_BITS;
+            UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = either(column_at(pack, i) < vocab, values.bits[i], padding);
         }
     }
-    if (logit_type() == FLOAT16) {
+    if (has_float16()) {
         UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = widen_half(values.bits[i] >> 16);
     }
     return values;
@@ -906,95 +751,44 @@ DEVICE Values load_logits(uint pack) {
 
 DEVICE uint one_of_unconditional(uint column) {
     uint at = unconditional_at + logit_row() * unconditional_stride + column;
-    uint bits = logit_type() == FLOAT32 ? unconditional[at] : unconditional_half(at);
-    return either(logit_type() == FLOAT16, widen_half(bits & 0xffffu), bits << (logit_type() & 2u) * 8u);
+    uint bits = has_halves() ? half_at(unconditional, at) : unconditional[at];
+    return either(has_float16(), widen_half(bits & 0xffffu), bits << 16u * uint(has_halves()));
 }
 
-// Only prepare holds several packs, and it reads each once.
-DEVICE uvec4 quad_of_unconditional(uint at) { return PACKS > 1u ? streamed(unconditional_quads[at]) : unconditional_quads[at]; }
-
-DEVICE Values load_unconditional(uint pack) {
-    Values values;
-    bool halves = logit_type() != FLOAT32;
-    uint row = unconditional_at + logit_row() * unconditional_stride, whole_packs = vocab / PACK;
-    bool aligned = (row & (halves ? 7u : 3u)) == 0u && whole_packs != 0u;
-    UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = 0u;
-    // No branch lies between these loads, so all are in flight at once. The row's edge is mended below.
-    if (aligned && halves) {
-        UNROLL for (uint j = 0u; j < PACKS; j++) {
-            uvec4 quad = quad_of_unconditional((row >> 3) + min(pack + j * chunks, whole_packs - 1u));
-            UNROLL for (uint i = 0u; i < PACK; i++) values.bits[j * PACK + i] = half_of(word_of(quad, i >> 1), i);
-        }
-    } else if (aligned) {
-        UNROLL for (uint j = 0u; j < 2u * PACKS; j++) {
-            uvec4 quad = quad_of_unconditional((row >> 2) + 2u * min(pack + (j >> 1) * chunks, whole_packs - 1u) + (j & 1u));
-            UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
-        }
-    }
-    if (!aligned || pack + (PACKS - 1u) * chunks >= whole_packs) {
-        UNROLL for (uint j = 0u; j < PACKS; j++) {
-            if (aligned && pack + j * chunks < whole_packs) continue;
-            UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
-                uint column = column_at(pack, i), at = row + column;
-                uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
-                if (column < vocab) word = halves ? unconditional_half(at) : unconditional[at];
-                values.bits[i] = halves ? word << 16 : word;
-            }
-        }
-    }
-    if (logit_type() == FLOAT16) {
-        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = widen_half(values.bits[i] >> 16);
-    }
-    return values;
+DEVICE void ban_all_but(INOUT(Values) values, uint allowed) {
+    UNROLL for (uint i = 0u; i < HELD; i++)
+        values.bits[i] = either_if_any(allowed & 1u << i, values.bits[i], MINUS_INFINITY_BITS);
 }
-
-// Bans every NaN, and says whether there was one. The search shares no step with the ban, or the compiler would
-// keep that step's results in as many registers.
-DEVICE bool drop_nans(INOUT(Values) values) {
-    uint negative = 0u;
-    int positive = 0;
-    UNROLL for (uint i = 0u; i < HELD; i++) {
-        negative = max(negative, values.bits[i]);
-        positive = max(positive, int(values.bits[i]));
-    }
-    bool found = is_nan(max(negative & ~SIGN, uint(positive)));
-    if (found) {
-        UNROLL for (uint i = 0u; i < HELD; i++) if (is_nan(values.bits[i])) values.bits[i] = MINUS_INFINITY_BITS;
-    }
-    return found;
-}
-
-DEVICE uint clamped_pack(uint pack, uint j) { return min(pack + j * chunks, (vocab - 1u) / PACK); }
 
 DEVICE uint mask_row() { return mask_at + logit_row() * mask_stride; }
 
 // The words of each bitmap that cover the values held. They are loaded ahead of the logits, and used after.
-struct Bitmaps { uint masked[PACKS]; uint allowed[PACKS]; uint touched[PACKS]; uint marked[PACKS]; };
+struct Bitmaps { uint masked[PACKS]; uint allowed[PACKS]; uint counted[PACKS]; uint matched[PACKS]; };
 
 // `chunks` is a multiple of four, so a thread's packs all have the same place within their words.
 DEVICE uint bitmap_word(uint pack, uint j) { return min((pack >> 2) + j * (chunks >> 2), (vocab - 1u) >> 5); }
 
-DEVICE Bitmaps load_bitmaps(uint pack) {
+DEVICE Bitmaps load_bitmaps(Row row, uint pack) {
     Bitmaps bitmaps;
     UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.masked[j] = ALL_BITS;
-    if (FULL != 0u && has_option(OPTION_MASK_WORDS)) {
+    if (has_option(OPTION_MASK_WORDS)) {
         uint at = mask_row();
         UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.masked[j] = mask[at + bitmap_word(pack, j)];
     }
     UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.allowed[j] = ALL_BITS;
-    if (FULL != 0u && row_allowed_at != 0u) {
-        uint at = block + row_allowed_at;
+    if (row_allowed_at != 0u) {
+        uint at = row.block + row_allowed_at;
         UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.allowed[j] = state[at + bitmap_word(pack, j)];
     }
-    UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.touched[j] = 0u;
-    if (FULL != 0u && row_touched_at != 0u) {
-        uint at = block + row_touched_at;
-        UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.touched[j] = state[at + bitmap_word(pack, j)];
+    UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.counted[j] = 0u;
+    if (row_counted_bitmap_at != 0u) {
+        uint at = row.block + row_counted_bitmap_at;
+        UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.counted[j] = state[at + bitmap_word(pack, j)];
     }
-    UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.marked[j] = 0u;
-    if (FULL != 0u && row_is_marked()) {
-        uint at = marks_bitmap();
-        UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.marked[j] = scratch[at + bitmap_word(pack, j)];
+    UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.matched[j] = 0u;
+    if (row_has_matches()) {
+        uint at = matches_bitmap();
+        UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.matched[j] = scratch[at + bitmap_word(pack, j)];
     }
     return bitmaps;
 }
@@ -1003,45 +797,67 @@ DEVICE Bitmaps load_bitmaps(uint pack) {
 DEVICE uint with_pack(uint bits, uint word, uint pack, uint j) { return bits | (word >> (pack & 3u) * PACK & 0xffu) << j * PACK; }
 
 // One bit for each value held, from one bool per token. A pack's eight bytes lie in at most three words.
-DEVICE uint bool_mask_bits(uint row, uint pack) {
-    uint bits = 0u, end = row + vocab;
+DEVICE uint bool_mask_bits(uint pack) {
+    uint bits = 0u, start = mask_row(), end = start + vocab;
     UNROLL for (uint j = 0u; j < PACKS; j++) {
-        uint at = row + clamped_pack(pack, j) * PACK, twelve = 0u;
+        uint at = start + min(pack + j * chunks, (vocab - 1u) / PACK) * PACK, twelve = 0u;
         if (at + 12u <= end) {
             UNROLL for (uint i = 0u; i < 3u; i++) twelve |= (mask[(at >> 2) + i] & 0x01010101u) * 0x10204080u >> 28 << 4u * i;
         } else {
-            [[dont_unroll]] for (uint next = at; next < end; next++) twelve |= (mask_byte(next) & 1u) << next - (at & ~3u);
+            ROLLED for (uint next = at; next < end; next++) twelve |= (byte_at(mask, next) & 1u) << next - (at & ~3u);
         }
         bits |= (twelve >> (at & 3u) & 0xffu) << j * PACK;
     }
     return bits;
 }
 
-DEVICE float guided(float score, float base) {
-    if (!is_finite(score) || !is_finite(base)) return score;
-    return saturate(add(base, bounded(mul(row_guidance, bounded(sub(score, base))))));
+// Looking counted tokens up where they lie would hold up the threads that have many. So prepare makes each a
+// single: it gets a thread, and a chunk, of its own. Unless there are more than the planner made room for.
+DEVICE uint count_singles(Row row) { return RULES != 0 && row.counted <= most_singles ? row.counted : 0u; }
+
+// A bit for each value held.
+struct Selection { uint allowed; uint counted; uint matched; };
+
+// With `without_singles`, the counted tokens are left out as if banned.
+DEVICE Selection select_values(uint pack, Bitmaps bitmaps, bool without_singles) {
+    Selection selection;
+    selection.allowed = selection.counted = selection.matched = 0u;
+    uint left_out = without_singles ? ALL_BITS : 0u;
+    UNROLL for (uint j = 0u; j < PACKS; j++) {
+        uint allowed = bitmaps.masked[j] & bitmaps.allowed[j] & ~(bitmaps.counted[j] & left_out);
+        selection.allowed = with_pack(selection.allowed, allowed, pack, j);
+    }
+    if (PACKS == 1u || !without_singles || row_has_matches()) {
+        UNROLL for (uint j = 0u; j < PACKS; j++) {
+            selection.counted = with_pack(selection.counted, bitmaps.counted[j], pack, j);
+            selection.matched = with_pack(selection.matched, bitmaps.matched[j], pack, j);
+        }
+    }
+#if RARE_RULES
+    if (has_option(OPTION_MASK_BYTES)) selection.allowed &= bool_mask_bits(pack);
+#endif
+    return selection;
+}
+
+DEVICE float guided(float score, float base, float scale) {
+    float mixed = saturate(add(base, bounded(mul(scale, bounded(sub(score, base))))));
+    return either_float(is_finite(max(abs(score), abs(base))), mixed, score);
 }
 
 DEVICE float rounded_to_bfloat16(float score) {
     uint bits = floatBitsToUint(score);
-    return is_finite(score) ? saturate(uintBitsToFloat((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u)) : score;
+    return either_float(is_finite(score), saturate(uintBitsToFloat((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u)), score);
 }
 
-DEVICE bool row_is_rescored() { return has_option(OPTION_RESCORED) && row_has(FLAG_GUIDED | FLAG_ROUNDED); }
-
-DEVICE float guided_and_rounded(float score, uint column) {
-    if (!has_option(OPTION_RESCORED)) return score;
-    if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(column)));
-    return row_has(FLAG_ROUNDED) ? rounded_to_bfloat16(score) : score;
-}
+DEVICE bool changes_every_score() { return RARE_RULES != 0 && row_has(FLAG_GUIDED | FLAG_ROUNDED); }
 
 // The window's counts (all, accepted only) once the drafts before this position have moved it.
-DEVICE uvec2 counts_after_drafts(uint token, uvec2 counts) {
-    [[dont_unroll]] for (uint place = row_length; place < history_length(); place++) {
-        if (token_at(place) == token) counts = uvec2(counts.x + 1u, counts.y + 1u);
-        uint leaving = place - row_penalty_window;
-        if (place >= row_penalty_window && token_at(leaving) == token)
-            counts = uvec2(counts.x - 1u, counts.y - uint(leaving >= row_prompt_length));
+DEVICE uvec2 counts_after_drafts(Row row, uint token, uvec2 counts) {
+    uint window = row_penalty_window;
+    ROLLED for (uint turn = 0u; turn < either_if_any(window, 2u * draft_index(), 0u); turn++) {
+        uint entering = row.stored + (turn >> 1), back = (turn & 1u) * window, change = 1u - 2u * (turn & 1u);
+        if (entering >= back && token_at(row, entering - back) == token)
+            counts = uvec2(counts.x + change, counts.y + either(entering - back >= row_prompt_length, change, 0u));
     }
     return counts;
 }
@@ -1049,7 +865,7 @@ DEVICE uvec2 counts_after_drafts(uint token, uvec2 counts) {
 DEVICE float penalised(float score, uvec2 counts) {
     uint count = row_has(FLAG_REPETITION_SEES_PROMPT) ? counts.x : counts.y;
     if (count != 0u) {
-        float factor = score < 0.0f ? row_repetition : row_inverse_repetition;
+        float factor = either_float(score < 0.0f, row_repetition, row_inverse_repetition);
         if (row_has(FLAG_COMPOUNDS)) {
             float power = mul(float(count), row_log2_repetition);
             factor = exact_exp2(score < 0.0f ? power : -power);
@@ -1066,389 +882,86 @@ DEVICE float repeat_penalised(float score, uint length) {
     return saturate(sub(score, bounded(mul(row_dry_multiplier, growth))));
 }
 
-// The rules that reach only a few tokens.
-DEVICE float adjusted(float score, uint column, uvec4 entry, bool marked) {
-    if (entry.x == 0u && !marked) return score;
+// Every rule but the masks, for one token. `entry` is its entry in the count table, or zeros.
+DEVICE float score_token(Row row, uint logit, uint column, uvec4 entry, bool matched) {
+    float score = sanitize(logit);
     uvec2 counts = uvec2(entry.y, entry.z);
-    uint mark = 0u;
-    if (marked) {
-        mark = mark_of(column);
-        if (row_penalty_window != 0u) counts = counts_after_drafts(vocab_start + column, counts);
-    }
-    if (entry.w == MINUS_INFINITY_BITS || mark == MARK_BAN || (holding && is_stop(vocab_start + column))) return -HUGE;
+#if RARE_RULES
+    if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(min(column, vocab - 1u))), row_guidance);
+    if (row_has(FLAG_ROUNDED)) score = rounded_to_bfloat16(score);
+    if (matched) counts = counts_after_drafts(row, vocab_start + column, counts);
+#endif
+    if (entry.x == 0u && !matched) return score;
+    uint match = matched ? match_of(column) : 0u;
+    if (entry.w == MINUS_INFINITY_BITS || match == MATCH_BAN || (row.holds_stops && is_stop(row, vocab_start + column))) return -HUGE;
     if (!is_finite(score)) return score;
     if (entry.w != 0u) score = saturate(add(score, uintBitsToFloat(entry.w)));
     score = penalised(score, counts);
-    return mark != 0u ? repeat_penalised(score, mark) : score;
+    return match != 0u ? repeat_penalised(score, match) : score;
 }
 
-DEVICE void hold_stops_if_early() { holding = FULL != 0u && row_position() < row_min_tokens; }
-
-// Looking tallied tokens up where they lie would hold up the threads that have many. So prepare gives
-// each a thread, and a chunk, of its own; unless there are more than the planner made room for.
-DEVICE uint count_loose() { return FULL != 0u && row_tallied <= most_loose ? row_tallied : 0u; }
-
-// A bit for each value held.
-struct Rules { uint allowed; uint touched; uint marked; };
-
-// With `without_loose`, the tallied tokens are left out as if banned.
-DEVICE Rules rules_for(uint pack, Bitmaps bitmaps, bool without_loose) {
-    Rules rules;
-    rules.allowed = rules.touched = rules.marked = 0u;
-    uint left_out = without_loose ? ALL_BITS : 0u;
-    UNROLL for (uint j = 0u; j < PACKS; j++)
-        rules.allowed = with_pack(rules.allowed, bitmaps.masked[j] & bitmaps.allowed[j] & ~(bitmaps.touched[j] & left_out), pack, j);
-    if (PACKS == 1u || !without_loose || row_is_marked()) {
-        UNROLL for (uint j = 0u; j < PACKS; j++) {
-            rules.touched = with_pack(rules.touched, bitmaps.touched[j], pack, j);
-            rules.marked = with_pack(rules.marked, bitmaps.marked[j], pack, j);
-        }
-    }
-    if (has_option(OPTION_MASK_BYTES)) rules.allowed &= bool_mask_bits(mask_row(), pack);
-    return rules;
-}
-
-DEVICE void ban_all_but(INOUT(Values) values, uint allowed) {
-    UNROLL for (uint i = 0u; i < HELD; i++)
-        values.bits[i] = either_if_any(allowed & 1u << i, values.bits[i], MINUS_INFINITY_BITS);
-}
-
-// Turns one pack's logits into scores. It is inlined in many places, so tokens take turns in one loop.
-DEVICE void apply_rules(INOUT(Values) values, uint pack, Rules rules) {
-    uint outer_veil = veil;
-    [[dont_unroll]] for (uint left = either(row_is_rescored(), ALL_BITS, rules.touched | rules.marked) & rules.allowed; left != 0u; left &= left - 1u) {
-        uint index = lowest_bit(left), column = column_at(pack, index);
-        veil = column >> 31;
-        float score = guided_and_rounded(sanitize(pick(values, index)), min(column, vocab - 1u));
-        score = adjusted(score, column, tally_of(column, (rules.touched >> index & 1u) != 0u), (rules.marked >> index & 1u) != 0u);
+// One pack's scores, or with `raw` its logits. The few tokens with rules of their own take turns in one loop.
+DEVICE Values read_scores(Row row, uint pack, bool raw, bool without_singles) {
+#if RULES
+    Bitmaps bitmaps = load_bitmaps(row, pack);
+    Values values = load_logits(pack);
+    if (raw) return values;
+    Selection selection = select_values(pack, bitmaps, without_singles);
+    uint left = either(changes_every_score(), ALL_BITS, selection.counted | selection.matched) & selection.allowed;
+    ROLLED for (; left != 0u; left &= left - 1u) {
+        uint index = lowest_bit(left), column = pack * PACK + index;
+        uvec4 entry = find_entry(row, column, NO_ENTRY, (selection.counted >> index & 1u) != 0u);
+        float score = score_token(row, pick(values, index), column, entry, (selection.matched >> index & 1u) != 0u);
         UNROLL for (uint i = 0u; i < PACK; i++) values.bits[i] = either(i == index, floatBitsToUint(score), values.bits[i]);
     }
-    veil = outer_veil;
-    ban_all_but(values, rules.allowed);
-}
-
-// Raw values skip the rules.
-DEVICE Values read_scores(uint pack, bool raw, bool without_loose) {
-    Bitmaps bitmaps = load_bitmaps(pack);
-    Values values = load_logits(pack);
-    if (FULL != 0u && !raw) apply_rules(values, pack, rules_for(pack, bitmaps, without_loose));
+    ban_all_but(values, selection.allowed);
     return values;
+#else
+    return load_logits(pack);
+#endif
 }
 
-// Keys, in place of the bits.
-DEVICE Values read_keys(uint pack) {
-    Values values = read_scores(pack, false, false);
-    UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = key_of(values.bits[i]);
-    return values;
+struct Survivors { Span span; uint best; float scale; float temperature; };
+
+DEVICE Survivors everything_from(uint best) {
+    Survivors kept;
+    kept.span = span_of(WIDE_MOST, down_to(LOWEST_KEY));
+    kept.best = best;
+    kept.scale = 1.0f;
+    kept.temperature = 1.0f;
+    return kept;
 }
 
-// One token's key, from its logit. `entry` is its tally entry if the caller knows it, else zeros.
-DEVICE uint key_from(uint logit, uint column, uvec4 entry) {
-    if (FULL == 0u) return key_of(logit);
-    Bitmaps bitmaps = load_bitmaps(column / PACK);
-    uint bit = 1u << (column & 31u);
-    bool allowed = (bitmaps.masked[0] & bitmaps.allowed[0] & bit) != 0u, marked = (bitmaps.marked[0] & bit) != 0u;
-    if (has_option(OPTION_MASK_BYTES)) allowed = allowed && (mask_byte(mask_row() + column) & 1u) != 0u;
-    uint outer_veil = veil;
-    veil = column >> 31;
-    float score = guided_and_rounded(sanitize(logit), column);
-    if (entry.x == 0u) entry = tally_of(column, (bitmaps.touched[0] & bit) != 0u);
-    score = adjusted(score, column, entry, marked);
-    veil = outer_veil;
-    return allowed ? key_of(floatBitsToUint(score)) : 0u;
+// No survivor is ahead of this, and it has the best one's key.
+DEVICE uvec2 first_rank(Survivors kept) { return wide_min(kept.span.first, uvec2(ALL_BITS, kept.best)); }
+
+DEVICE float z_of(Survivors kept, uint key) {
+    float z = saturate(mul(saturate(sub(score_of(key), score_of(kept.best))), kept.scale));
+    bool infinite_best = kept.best == INFINITE_KEY, finite_key = key != INFINITE_KEY;
+    return either_float(infinite_best && finite_key, -HUGE, z);
 }
-// The tokens still in the running: an interval of ranks, and a scale. It mirrors
-// gpusample/reference/survivors.py.
-
-struct Span { uvec2 first; uvec2 last; };
-
-Span kept;
-uint best_key;  // the first survivor's
-float scale;
-float temperature;  // 1 / scale
-
-DEVICE Span span_of(uvec2 first, uvec2 last) {
-    Span span;
-    span.first = first;
-    span.last = last;
-    return span;
-}
-DEVICE bool holds(Span span, uvec2 rank) {
-    bool behind = wide_less(rank, span.last), ahead = wide_less(span.first, rank);
-    return !(behind || ahead);
-}
-
-// The last rank that has this key.
-DEVICE uvec2 down_to(uint key) { return uvec2(0u, key); }
-DEVICE uvec2 just_ahead_of(uvec2 rank) { return wide_add(rank, uvec2(1u, 0u)); }
-
-DEVICE void keep_everything(uint best) {
-    kept = span_of(WIDE_MOST, down_to(LOWEST_KEY));
-    best_key = best;
-    scale = 1.0f;
-    temperature = 1.0f;
-}
-
-DEVICE float z_of(uint key) {
-    float z = saturate(mul(saturate(sub(score_of(key), score_of(best_key))), scale));
-    return either_float(best_key == INFINITE_KEY && key != INFINITE_KEY, -HUGE, z);
-}
-DEVICE uvec2 mass_of(uint key) { return to_fixed(exact_exp(z_of(key))); }
-DEVICE float probability_of(uint key, float inverse_total) { return saturate(mul(exact_exp(z_of(key)), inverse_total)); }
 
 // The lowest key with score - best >= gap, for a gap <= 0.
-DEVICE uint key_within(float gap) {
-    if (best_key == INFINITE_KEY) return INFINITE_KEY;
-    float threshold = saturate(add(score_of(best_key), gap));
-    return ordered(threshold) + uint(saturate(sub(threshold, score_of(best_key))) < gap);
+DEVICE uint key_within(Survivors kept, float gap) {
+    float threshold = saturate(add(score_of(kept.best), gap));
+    uint key = ordered(threshold) + uint(saturate(sub(threshold, score_of(kept.best))) < gap);
+    return either(kept.best == INFINITE_KEY, INFINITE_KEY, key);
 }
 
 // The lowest key with at least this z.
-DEVICE uint key_above(float z) {
-    if (z == -HUGE) return LOWEST_KEY;
-    return z > 0.0f ? best_key + 1u : key_within(saturate(mul(z, temperature)));
+DEVICE uint key_above(Survivors kept, float z) {
+    uint key = either(z > 0.0f, kept.best + 1u, key_within(kept, saturate(mul(z, kept.temperature))));
+    return either(z == -HUGE, LOWEST_KEY, key);
 }
 
-// What finish left for this row.
-DEVICE uint summary(uint field) { return scratch[scratch_at() + field]; }
-
-DEVICE void resume_survivors() {
-    kept.first = uvec2(summary(SUMMARY_FIRST_ID), summary(SUMMARY_FIRST_KEY));
-    kept.last = uvec2(summary(SUMMARY_LAST_ID), summary(SUMMARY_LAST_KEY));
-    best_key = summary(SUMMARY_BEST);
-    scale = uintBitsToFloat(summary(SUMMARY_SCALE));
-    holding = summary(SUMMARY_HOLDING) != 0u;
+// Those that the row's token was drawn from.
+DEVICE Survivors summarised_survivors() {
+    Survivors kept = everything_from(summary(SUMMARY_BEST));
+    kept.span.first = uvec2(summary(SUMMARY_FIRST_ID), summary(SUMMARY_FIRST_KEY));
+    kept.span.last = uvec2(summary(SUMMARY_LAST_ID), summary(SUMMARY_LAST_KEY));
+    kept.scale = uintBitsToFloat(summary(SUMMARY_SCALE));
+    return kept;
 }
-// Where queries find tokens: sorted (candidates in shared memory, or the whole sorted row), or else in
-// the raw row, of which only the chunks that reach a bound are read. Every function with a barrier is
-// a collective of the workgroup.
-
-#define CHUNKS_AT_ONCE 12u
-#define LOT_SPAN (CHUNKS_AT_ONCE * WORKGROUP_SIZE)
-#define COMPARED_AT_ONCE 8u
-#define NO_BOUND ALL_BITS
-#define RANKS_EACH 4u  // CAPACITY is at most this many workgroups
-
-SHARED uvec2 candidates[CAPACITY + COMPARED_AT_ONCE];
-SHARED uint chunk_list[CAPACITY];
-SHARED uint counters[2];
-
-bool reading_raw;   // logits as read, not scores
-uint maxima;        // where each chunk's best key lies in scratch
-uint chunk_count;   // with the loose tokens
-uint own_best;      // of this thread's chunks
-uint listed_count;
-uint listed_shift;  // log2 of the packs that an entry stands for
-uint listed_bound;  // the list has every chunk that reaches this key
-bool whole_row;     // the sorted row is the source
-uint ranked_count;
-uvec2 ranked_last;  // every survivor down to this rank is among the sorted ones
-uvec2 overflowed;   // the tokens down to this rank are too many for shared memory
-uvec2 counted;      // the counters only grow, which saves a barrier to reset them
-
-// Needs a barrier after it.
-DEVICE void clear_counters() {
-    if (thread_id() < 2u) counters[thread_id()] = 0u;
-    counted = WIDE_ZERO;
-}
-
-// Few threads call this at once, so the compiler is kept from pooling their calls.
-DEVICE uint claim(uint counter, uint slots) { return atomicAdd(counters[counter + unforeseen_zero()], slots); }
-
-DEVICE void open_source(bool raw, bool sorted, uint loose) {
-    reading_raw = raw;
-    maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
-    chunk_count = chunks + loose;
-    listed_count = 0u;
-    listed_shift = chunk_shift;
-    listed_bound = NO_BOUND;
-    whole_row = sorted;
-    ranked_count = sorted ? vocab : 0u;
-    ranked_last = sorted ? WIDE_ZERO : WIDE_MOST;
-    overflowed = WIDE_ZERO;
-}
-
-DEVICE bool is_ranked(uvec2 last) { return !wide_less(last, ranked_last); }
-DEVICE uvec2 candidate(uint i) { return candidates[i]; }
-DEVICE uvec2 ranked(uint i) { return whole_row ? stored_rank(sorted_at, i) : candidates[i]; }
-
-struct ChunkWords { uint word[CHUNKS_AT_ONCE]; };
-
-DEVICE ChunkWords chunk_words(uint array, uint first_chunk) {
-    ChunkWords words;
-    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
-        bool present = turn * WORKGROUP_SIZE < max(chunk_count, first_chunk) - first_chunk;
-        words.word[turn] = scratch_if(present, array + first_chunk, turn * WORKGROUP_SIZE);
-    }
-    return words;
-}
-
-// For sums, which any thread may take any chunk into: four neighbours come in one load, and on Vulkan
-// with one bounds check.
-DEVICE ChunkWords neighbouring_words(uint array, uint lot) {
-    ChunkWords words;
-    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn += 4u) {
-        uint chunk = lot + turn * WORKGROUP_SIZE + 4u * thread_id();
-        uvec4 quad = scratch_quads[array + min(chunk, chunk_count - 1u) >> 2];
-        UNROLL for (uint i = 0u; i < 4u; i++)  // only loose tokens can end within a quad
-            words.word[turn + i] = either(chunk + (FULL != 0u ? i : 0u) < chunk_count, word_of(quad, i), 0u);
-    }
-    return words;
-}
-
-// What a thread keeps of its chunks' words in one array: the first lot, and the largest of all.
-struct OwnWords { uint array; ChunkWords first; uint most; };
-
-DEVICE OwnWords first_words(uint array) {
-    OwnWords own;
-    own.array = array;
-    own.first = chunk_words(array, thread_id());
-    own.most = 0u;
-    return own;
-}
-
-DEVICE uint lot_maximum(ChunkWords words) {
-    uint most = 0u;
-    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) most = max(most, words.word[turn]);
-    return most;
-}
-
-// Apart from first_words, so that the loads of two arrays can overlap.
-DEVICE uint own_maximum(OwnWords own) {
-    uint most = lot_maximum(own.first);
-    [[dont_unroll]] for (uint first = thread_id() + LOT_SPAN; first < chunk_count; first += LOT_SPAN)
-        most = max(most, lot_maximum(chunk_words(own.array, first)));
-    return most;
-}
-
-DEVICE OwnWords own_maxima() {
-    OwnWords own = first_words(maxima);
-    own.most = own_best;
-    return own;
-}
-
-// Ends a listing.
-DEVICE void count_listed(uint bound) {
-    barrier();
-    uint added = counters[0] - counted.x;
-    counted.x += added;
-    listed_count += added;
-    listed_bound = bound;
-    if (listed_count > CAPACITY) {
-        listed_bound = NO_BOUND;
-        barrier();
-    }
-}
-
-// Lists the chunks whose word reaches the bound. If they fit, a barrier must come before the next call.
-DEVICE void list_chunks(OwnWords own, uint bound) {
-    if (own.most >= bound) {
-        ChunkWords words = own.first;
-        [[dont_unroll]] for (uint lot = 0u; lot < chunk_count; lot += LOT_SPAN) {
-            uint first = lot + thread_id();
-            if (lot != 0u) words = chunk_words(own.array, first);
-            uint reaching = 0u;
-            UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) reaching |= either(words.word[turn] >= bound, 1u << turn, 0u);
-            [[dont_unroll]] for (; reaching != 0u; reaching &= reaching - 1u) {
-                uint slot = claim(0u, 1u) - counted.x;
-                if (slot < CAPACITY) chunk_list[slot] = first + lowest_bit(reaching) * WORKGROUP_SIZE;
-            }
-        }
-    }
-    listed_count = 0u;
-    listed_shift = chunk_shift;
-    count_listed(bound);
-}
-
-// Replaces each listed chunk by those of its packs that reach the bound, which is mostly one.
-DEVICE void list_packs() {
-    uint listed[RANKS_EACH];
-    uvec4 keys[RANKS_EACH];
-    UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
-        listed[j] = chunk_list[min(thread_id() + j * WORKGROUP_SIZE, listed_count - 1u)];
-        keys[j] = scratch_quads[pack_maxima_quad(listed[j])];
-    }
-    barrier();
-    UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
-        uint slot = thread_id() + j * WORKGROUP_SIZE, reaching = 0u;
-        if (slot >= listed_count) continue;
-        UNROLL for (uint i = 0u; i < 4u; i++) reaching |= either(word_of(keys[j], i) >= listed_bound, 1u << i, 0u);
-        chunk_list[slot] = listed[j] + lowest_bit(reaching) * chunks;
-        [[dont_unroll]] for (reaching &= reaching - 1u; reaching != 0u; reaching &= reaching - 1u) {
-            slot = listed_count + claim(0u, 1u) - counted.x;
-            if (slot < CAPACITY) chunk_list[slot] = listed[j] + lowest_bit(reaching) * chunks;
-        }
-    }
-    listed_shift = 0u;
-    count_listed(listed_bound);
-}
-
-struct Sweep { bool listed; uint begin; uint end; };
-
-DEVICE Sweep sweep_over(Span span) {
-    Sweep sweep;
-    sweep.listed = listed_bound <= span.last.y;
-    sweep.begin = 0u;
-    sweep.end = sweep.listed ? listed_count << listed_shift : (vocab + PACK - 1u) / PACK;
-    if (!sweep.listed && span.first.y == span.last.y) {  // ties lie in the order of their columns
-        sweep.begin = ~span.first.x / PACK;
-        sweep.end = min(sweep.end, ~span.last.x / PACK + 1u);
-    }
-    return sweep;
-}
-
-DEVICE bool is_loose(uint chunk) { return FULL != 0u && chunk >= chunks; }
-DEVICE uint loose_column(uint chunk) { return state[roster_word(chunk - chunks)]; }
-
-struct Pack { uint column; Values scores; };
-
-DEVICE Pack read_item(Sweep sweep, uint item) {
-    uint chunk = 0u, part = item & ((1u << listed_shift) - 1u);
-    if (sweep.listed) chunk = chunk_list[item >> listed_shift];
-    uint index = sweep.listed ? either(is_loose(chunk), 0u, chunk + part * chunks) : item;
-    // A loose token's loads go first, so that they overlap those of its neighbours' packs.
-    uint column = is_loose(chunk) ? loose_column(chunk) : 0u, key = is_loose(chunk) ? scratch[maxima + chunk] : 0u;
-    Pack pack;
-    pack.column = index * PACK;
-    pack.scores = read_scores(index, reading_raw, sweep.listed && chunk_count != chunks);
-    if (is_loose(chunk)) {
-        pack.column = column;
-        UNROLL for (uint i = 0u; i < PACK; i++) pack.scores.bits[i] = MINUS_INFINITY_BITS;
-        if (part == 0u) pack.scores.bits[0] = floatBitsToUint(score_of(key));
-    }
-    return pack;
-}
-
-DEVICE uvec2 rank_from(uint bits, uint column) { return rank_of(key_of_order(order_of(bits)), column); }
-DEVICE uvec2 rank_in(Pack pack, uint i) { return rank_from(pick(pack.scores, i), pack.column + i); }
-
-// A bit for each token that the span holds.
-DEVICE uint members_of(Pack pack, Span span) {
-    uint least = least_order(span.last.y), beyond = least_order(min(span.first.y, INFINITE_KEY) + 1u), members = 0u;
-    UNROLL for (uint i = 0u; i < PACK; i++)
-        members |= either(order_of(pack.scores.bits[i]) - least < beyond - least, 1u << i, 0u);
-    if (least >= beyond) return 0u;
-    // Unless the span takes the whole pack's ties at both ends, each token's rank decides.
-    bool all_ties = ~span.first.x <= pack.column && (span.last.x == 0u || ~span.last.x >= pack.column + PACK);
-    if (members != 0u && !all_ties) {
-        UNROLL for (uint i = 0u; i < PACK; i++)
-            members &= either(holds(span, rank_from(pack.scores.bits[i], pack.column + i)), ALL_BITS, ~(1u << i));
-    }
-    return members;
-}
-
-DEVICE bool is_run(Pack pack, uint members) {
-    uint differences = members ^ 0xffu;
-    UNROLL for (uint i = 1u; i < PACK; i++) differences |= pack.scores.bits[i] ^ pack.scores.bits[0];
-    return differences == 0u;
-}
-// Finding the few tokens that can matter: a bound from the chunks' maxima, then every token that reaches
-// it, sorted in shared memory. Every function with a barrier is a collective of the workgroup.
-
-#define UNBUCKETED 128u  // up to this many candidates are each compared with all the others
-
-SHARED uint histogram[2u * WORKGROUP_SIZE];  // all zeros between uses
-SHARED uvec4 crossing_point;
 
 // Needs a barrier after it.
 DEVICE void clear_histogram() {
@@ -1464,7 +977,7 @@ DEVICE void histogram_add(uint bin, uvec2 weight) {
 
 struct Crossing { bool found; uint bin; uvec2 ahead; };
 
-// The bin at which the histogram's running sum reaches the target, and the sum ahead of it. Clears it.
+// The bin at which the running sum reaches the target, and the sum ahead of it. Clears the histogram.
 DEVICE Crossing histogram_crossing(uvec2 target) {
     barrier();
     uvec2 weight = uvec2(histogram[thread_id()], histogram[WORKGROUP_SIZE + thread_id()]);
@@ -1482,30 +995,104 @@ DEVICE Crossing histogram_crossing(uvec2 target) {
 
 // Bins of 1 + a distance: eight octaves, each cut evenly. Rounding never moves one to a nearer bin.
 DEVICE uint bin_shift() { return 27u - bit_length(WORKGROUP_SIZE); }
+
 DEVICE uint bin_of(float distance) {
     return min((floatBitsToUint(add(distance, 1.0f)) - floatBitsToUint(1.0f)) >> bin_shift(), WORKGROUP_SIZE - 1u);
 }
-DEVICE bool may_survive(uint key) { return key - 1u < best_key; }
-DEVICE uint bin_below_best(uint key) { return bin_of(sub(score_of(best_key), score_of(key))); }
+
+DEVICE uint bin_below(uint best, uint key) { return bin_of(sub(score_of(best), score_of(key))); }
 
 // A key that everything down to this bin reaches.
-DEVICE uint bound_below(uint bin) {
+DEVICE uint bound_below(uint best, uint bin) {
     float edge = sub(uintBitsToFloat(floatBitsToUint(1.0f) + ((bin + 1u) << bin_shift())), 1.0f);
-    return bin + 1u == WORKGROUP_SIZE ? LOWEST_KEY : ordered(sub(score_of(best_key), edge)) - 2u;
+    return bin + 1u == WORKGROUP_SIZE ? LOWEST_KEY : ordered(sub(score_of(best), edge)) - 2u;
 }
 
-// A key that at least `count` tokens reach, if there are so many. `own` is own_maxima().
-DEVICE uint bound_for_count(OwnWords own, uint count) {
-    if (count == 1u) return best_key;
+struct Lot { uint word[CHUNKS_AT_ONCE]; };
+
+// An array in scratch with a word for each chunk; and of this thread's words, the first lot and the largest.
+struct ChunkWords { uint array; uint count; Lot first; uint most; };
+
+DEVICE Lot load_lot(uint array, uint count, uint first_chunk) {
+    Lot lot;
+    uint left = max(count, first_chunk) - first_chunk;
+    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+        bool present = turn * WORKGROUP_SIZE < left;
+        lot.word[turn] = word_if(present, scratch, array + first_chunk, turn * WORKGROUP_SIZE);
+    }
+    return lot;
+}
+
+DEVICE uint neighbour_at(uint lot_start, uint turn) { return lot_start + turn * WORKGROUP_SIZE + 4u * thread_id(); }
+
+// For sums, which any thread may take any chunk into: four neighbours come in one load, and on Vulkan
+// with one bounds check.
+DEVICE Lot load_neighbours(uint array, uint count, uint lot_start) {
+    Lot lot;
+    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn += 4u) {
+        uvec4 quad = scratch_quads[array + min(neighbour_at(lot_start, turn), count - 1u) >> 2];
+        lot.word[turn + 0u] = quad.x;
+        lot.word[turn + 1u] = quad.y;
+        lot.word[turn + 2u] = quad.z;
+        lot.word[turn + 3u] = quad.w;
+    }
+    return lot;
+}
+
+// The chunks' keys, and a word about each.
+struct Neighbours { Lot keys; Lot words; };
+
+// Zeros past the last chunk. Only singles can end within a quad.
+DEVICE Neighbours load_keys_and_words(uint keys, uint words, uint count, uint lot_start) {
+    Neighbours both;
+    both.keys = load_neighbours(keys, count, lot_start);
+    both.words = load_neighbours(words, count, lot_start);
+    // No load is then waited for until all are in flight.
+    uint zero = unforeseen_zero();
+    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn += 4u) zero &= both.keys.word[turn] & both.words.word[turn];
+    UNROLL for (uint i = 0u; i < CHUNKS_AT_ONCE; i++) {
+        bool present = neighbour_at(lot_start, i & ~3u) + (i & 3u) * uint(RULES) < count + zero;
+        both.keys.word[i] = either(present, both.keys.word[i], 0u);
+        both.words.word[i] = either(present, both.words.word[i], 0u);
+    }
+    return both;
+}
+
+DEVICE uint lot_maximum(Lot lot) {
+    uint most = 0u;
+    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) most = max(most, lot.word[turn]);
+    return most;
+}
+
+// Without the largest, so that the loads of two arrays can overlap.
+DEVICE ChunkWords start_loading(uint array, uint count) {
+    ChunkWords words;
+    words.array = array;
+    words.count = count;
+    words.first = load_lot(array, count, thread_id());
+    words.most = ALL_BITS;
+    return words;
+}
+
+DEVICE void find_own_maximum(INOUT(ChunkWords) words) {
+    words.most = lot_maximum(words.first);
+    ROLLED for (uint chunk = thread_id() + LOT_SPAN; chunk < words.count; chunk += WORKGROUP_SIZE)
+        words.most = max(words.most, scratch[words.array + chunk]);
+}
+
+// A collective: a key that at least `count` tokens reach, if there are so many. No chunk above `best` counts.
+DEVICE uint bound_for_count(ChunkWords maxima, uint best, uint count) {
+    if (count == 1u) return best;
     if (count <= WORKGROUP_SIZE / 2u) {
-        if (may_survive(own_best)) atomicAdd(histogram[bin_below_best(own_best)], 1u);
+        if (maxima.most - 1u < best) atomicAdd(histogram[bin_below(best, maxima.most)], 1u);
     } else {
-        ChunkWords words = own.first;
-        [[dont_unroll]] for (uint lot = 0u; lot < chunk_count; lot += LOT_SPAN) {
-            uint first = lot + thread_id();
-            if (lot != 0u) words = chunk_words(own.array, first);
-            UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++)
-                if (may_survive(words.word[turn])) atomicAdd(histogram[bin_below_best(words.word[turn])], 1u);
+#if MANY
+        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++)
+            if (maxima.first.word[turn] - 1u < best) atomicAdd(histogram[bin_below(best, maxima.first.word[turn])], 1u);
+#endif
+        ROLLED for (uint chunk = thread_id() + uint(MANY) * LOT_SPAN; chunk < maxima.count; chunk += WORKGROUP_SIZE) {
+            uint key = scratch[maxima.array + chunk];
+            if (key - 1u < best) atomicAdd(histogram[bin_below(best, key)], 1u);
         }
     }
     barrier();
@@ -1513,26 +1100,165 @@ DEVICE uint bound_for_count(OwnWords own, uint count) {
     histogram[thread_id()] = 0u;
     uint ahead = workgroup_count_ahead(size);
     if (ahead < count && (ahead + size >= count || thread_id() == WORKGROUP_SIZE - 1u))
-        crossing_point.x = bound_below(thread_id());
+        crossing_point.x = bound_below(best, thread_id());
     barrier();
     return crossing_point.x;
 }
 
-// A key down to which the chunks' maxima alone have this mass.
-DEVICE uint bound_for_mass(uvec2 mass) {
-    [[dont_unroll]] for (uint chunk = thread_id(); chunk < chunk_count; chunk += WORKGROUP_SIZE) {
-        uint key = scratch[maxima + chunk];
-        if (may_survive(key)) histogram_add(bin_below_best(key), mass_of(key));
+// The list has every chunk that reaches `bound`. An entry stands for 1 << shift packs. The claims only grow, which saves a
+// barrier to reset them, so `claimed` is where they stood after the last use.
+struct Listing { uint count; uint shift; uint bound; uvec2 claimed; };
+
+// Needs a barrier after it.
+DEVICE Listing no_listing() {
+    if (thread_id() < 2u) claims[thread_id()] = 0u;
+    Listing listing;
+    listing.count = listing.shift = 0u;
+    listing.bound = NO_BOUND;
+    listing.claimed = WIDE_ZERO;
+    return listing;
+}
+
+// Few threads call this at once, so the compiler is kept from pooling their calls.
+DEVICE uint claim(uint which, uint slots) { return atomicAdd(claims[which + unforeseen_zero()], slots); }
+
+DEVICE void append_chunk(Listing listing, uint chunk) {
+    uint slot = listing.count + claim(0u, 1u) - listing.claimed.x;
+    if (slot < CAPACITY) chunk_list[slot] = chunk;
+}
+
+DEVICE void end_listing(INOUT(Listing) listing, uint bound) {
+    barrier();
+    uint added = claims[0] - listing.claimed.x;
+    listing.claimed.x += added;
+    listing.count += added;
+    listing.bound = bound;
+    if (listing.count > CAPACITY) {
+        listing.bound = NO_BOUND;
+        barrier();
     }
-    Crossing crossing = histogram_crossing(mass);
-    return crossing.found ? bound_below(crossing.bin) : LOWEST_KEY;
+}
+
+// Lists the chunks whose word reaches the bound. If they fit, a barrier must come before the next call.
+DEVICE void list_chunks(INOUT(Listing) listing, ChunkWords words, uint bound) {
+    listing.count = 0u;
+    listing.shift = chunk_shift;
+    if (words.most >= bound) {
+        uint reaching = 0u;
+        UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) reaching |= either(words.first.word[turn] >= bound, 1u << turn, 0u);
+        uint slot = reaching != 0u ? claim(0u, bit_count(reaching)) - listing.claimed.x : 0u;
+        ROLLED for (reaching = either(slot + bit_count(reaching) <= CAPACITY, reaching, 0u); reaching != 0u; reaching &= reaching - 1u)
+            chunk_list[slot++] = thread_id() + lowest_bit(reaching) * WORKGROUP_SIZE;
+        ROLLED for (uint chunk = thread_id() + LOT_SPAN; chunk < words.count; chunk += WORKGROUP_SIZE)
+            if (scratch[words.array + chunk] >= bound) append_chunk(listing, chunk);
+    }
+    end_listing(listing, bound);
+}
+
+// The packs to read, numbered from `begin` to `end`. `maxima` is where the singles' keys lie.
+struct Sweep { bool raw; bool listed; bool has_singles; uint maxima; uint shift; uint begin; uint end; };
+
+DEVICE Sweep sweep_of_list(Listing listing, uint maxima, uint chunk_count, bool raw) {
+    Sweep sweep;
+    sweep.raw = raw;
+    sweep.listed = true;
+    sweep.has_singles = chunk_count != chunks;
+    sweep.maxima = maxima;
+    sweep.shift = listing.shift;
+    sweep.begin = 0u;
+    sweep.end = listing.count << listing.shift;
+    return sweep;
+}
+
+// Widens a sweep to the whole row, unless the list covers the span.
+DEVICE Sweep covering(Sweep sweep, Listing listing, Span span) {
+    if (listing.bound <= span.last.y) return sweep;
+    sweep.listed = sweep.has_singles = false;
+    sweep.end = (vocab + PACK - 1u) / PACK;
+    if (span.first.y == span.last.y) {  // ties lie in the order of their columns
+        sweep.begin = ~span.first.x / PACK;
+        sweep.end = min(sweep.end, ~span.last.x / PACK + 1u);
+    }
+    return sweep;
+}
+
+DEVICE bool is_single(uint chunk) { return RULES != 0 && chunk >= chunks; }
+
+DEVICE uint single_column(Row row, uint chunk) { return state[listed_word(row, chunk - chunks)]; }
+
+struct Pack { uint column; Values scores; };
+
+DEVICE Pack read_pack(Row row, Sweep sweep, uint item) {
+    uint chunk = 0u, part = item & ((1u << sweep.shift) - 1u);
+    if (sweep.listed) chunk = chunk_list[item >> sweep.shift];
+    uint index = sweep.listed ? either(is_single(chunk), 0u, chunk + part * chunks) : item;
+    Pack pack;
+    pack.column = index * PACK;
+#if RULES
+    // A single's loads go first, so that they overlap those of its neighbours' packs.
+    uint key = 0u;
+    if (is_single(chunk)) {
+        pack.column = single_column(row, chunk);
+        key = scratch[sweep.maxima + chunk];
+    }
+#endif
+    pack.scores = read_scores(row, index, sweep.raw, sweep.has_singles);
+#if RULES
+    if (is_single(chunk)) {
+        UNROLL for (uint i = 0u; i < PACK; i++) pack.scores.bits[i] = MINUS_INFINITY_BITS;
+        if (part == 0u) pack.scores.bits[0] = floatBitsToUint(score_of(key));
+    }
+#endif
+    return pack;
+}
+
+DEVICE uvec2 rank_in(Pack pack, uint i) { return rank_of(key_of_order(order_of(pick(pack.scores, i))), pack.column + i); }
+
+// A bit for each token whose key lies from `last` up to `first`.
+DEVICE uint members_between(Pack pack, uint first, uint last) {
+    uint least = least_order(last), width = max(least_order(min(first, INFINITE_KEY) + 1u), least) - least, members = 0u;
+    UNROLL for (uint i = 0u; i < PACK; i++) members |= either(order_of(pack.scores.bits[i]) - least < width, 1u << i, 0u);
+    return members;
+}
+
+// A bit for each token that the span holds.
+DEVICE uint members_of(Pack pack, Span span) {
+    uint members = members_between(pack, span.first.y, span.last.y);
+    // Unless the span takes the whole pack's ties at both ends, each token's rank decides.
+    bool from_start = ~span.first.x <= pack.column, to_end = ~span.last.x >= pack.column + PACK;
+    ROLLED for (uint left = either(from_start && to_end, 0u, members); left != 0u; left &= left - 1u)
+        members ^= uint(!holds(span, rank_in(pack, lowest_bit(left)))) << lowest_bit(left);
+    return members;
+}
+
+DEVICE bool is_all_ties(Pack pack, uint members) {
+    uint differences = members ^ 0xffu;
+    UNROLL for (uint i = 1u; i < PACK; i++) differences |= pack.scores.bits[i] ^ pack.scores.bits[0];
+    return differences == 0u;
+}
+
+// By one thread: adds a pack's `members`. False if they do not fit.
+DEVICE bool add_candidates(Listing listing, Pack pack, uint members) {
+    if (members == 0u) return true;
+    uint slot = claim(1u, bit_count(members)) - listing.claimed.y;
+    if (slot + bit_count(members) > CAPACITY) return false;
+    ROLLED for (; members != 0u; members &= members - 1u) candidates[slot++] = rank_in(pack, lowest_bit(members));
+    return true;
+}
+
+// How many were added, or asked to be.
+DEVICE uint count_candidates(INOUT(Listing) listing) {
+    barrier();
+    uint count = claims[1] - listing.claimed.y;
+    listing.claimed.y += count;
+    return count;
 }
 
 // How many of the candidates from `begin` on are ahead of a rank, given that none is from `end` on. It
 // reads a few past that, so the candidates are followed by zeros.
 DEVICE uint count_ahead(uvec2 rank, uint begin, uint end, uint stride) {
     uint ahead = 0u;
-    [[dont_unroll]] for (uint i = begin; i < end; i += stride) {
+    ROLLED for (uint i = begin; i < end; i += stride) {
         ahead += uint(wide_less(rank, candidates[i + 0u]));
         ahead += uint(wide_less(rank, candidates[i + 1u]));
         ahead += uint(wide_less(rank, candidates[i + 2u]));
@@ -1547,12 +1273,12 @@ DEVICE uint count_ahead(uvec2 rank, uint begin, uint end, uint stride) {
 
 // Deals the candidates into buckets, which are narrowest at the bound, where tokens crowd, and then
 // places each within its bucket.
-DEVICE void sort_by_buckets() {
-    float lowest = ranked_last.y == LOWEST_KEY ? score_of(best_key) - 40.0f : score_of(ranked_last.y);
+DEVICE void sort_by_buckets(uint count, uint best, uint bound) {
+    float lowest = bound == LOWEST_KEY ? score_of(best) - 40.0f : score_of(bound);
     uvec2 ranks[RANKS_EACH];
     uint buckets[RANKS_EACH], places[RANKS_EACH];
     UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
-        if (thread_id() + j * WORKGROUP_SIZE >= ranked_count) continue;
+        if (thread_id() + j * WORKGROUP_SIZE >= count) continue;
         ranks[j] = candidates[thread_id() + j * WORKGROUP_SIZE];
         buckets[j] = WORKGROUP_SIZE - 1u - bin_of(mul(max(sub(score_of(ranks[j].y), lowest), 0.0f), 4.0f));
         places[j] = atomicAdd(histogram[buckets[j]], 1u);
@@ -1561,535 +1287,373 @@ DEVICE void sort_by_buckets() {
     histogram[WORKGROUP_SIZE + thread_id()] = workgroup_count_ahead(histogram[thread_id()]);
     barrier();
     UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
-        if (thread_id() + j * WORKGROUP_SIZE >= ranked_count) continue;
+        if (thread_id() + j * WORKGROUP_SIZE >= count) continue;
         candidates[histogram[WORKGROUP_SIZE + buckets[j]] + places[j]] = ranks[j];
     }
     barrier();
     UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
-        if (thread_id() + j * WORKGROUP_SIZE >= ranked_count) continue;
+        if (thread_id() + j * WORKGROUP_SIZE >= count) continue;
         uint begin = histogram[WORKGROUP_SIZE + buckets[j]];
         places[j] = begin + count_ahead(ranks[j], begin, begin + histogram[buckets[j]], COMPARED_AT_ONCE);
     }
     barrier();
     clear_histogram();
     UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
-        if (thread_id() + j * WORKGROUP_SIZE >= ranked_count) continue;
+        if (thread_id() + j * WORKGROUP_SIZE >= count) continue;
         candidates[places[j]] = ranks[j];
     }
     barrier();
 }
 
-// Each candidate is compared with all the others, by several threads.
-DEVICE void sort_by_counting() {
-    uint parts = WORKGROUP_SIZE / UNBUCKETED, own = thread_id() / parts, part = thread_id() % parts;
+// Up to FEW_CANDIDATES. Each is compared with all the others, by several threads.
+DEVICE void sort_by_counting(uint count) {
+    uint shift = bit_length(WORKGROUP_SIZE / FEW_CANDIDATES) - uint(count > FEW_CANDIDATES / 2u);
+    uint own = thread_id() >> shift, part = thread_id() - (own << shift);
     uvec2 rank = candidates[own];
-    if (own < ranked_count)
-        atomicAdd(histogram[own], count_ahead(rank, part * COMPARED_AT_ONCE, ranked_count, parts * COMPARED_AT_ONCE));
+    if (own < count) atomicAdd(histogram[own], count_ahead(rank, part * COMPARED_AT_ONCE, count, COMPARED_AT_ONCE << shift));
     barrier();
-    if (own < ranked_count && part == 0u) {
+    if (own < count && part == 0u) {
         candidates[histogram[own]] = rank;
         histogram[own] = 0u;
     }
     barrier();
 }
 
-DEVICE void sort_candidates() {
-    if (ranked_count < 2u) return;
-    if (thread_id() < COMPARED_AT_ONCE) candidates[ranked_count + thread_id()] = WIDE_ZERO;
+// Their keys lie between `best` and `bound`.
+DEVICE void sort_candidates(uint count, uint best, uint bound) {
+    if (count < 2u) return;
+    if (thread_id() < COMPARED_AT_ONCE) candidates[count + thread_id()] = WIDE_ZERO;
     barrier();
-    if (ranked_count > UNBUCKETED) sort_by_buckets(); else sort_by_counting();
-}
-
-// Tries to make the survivors down to `last` the sorted candidates. Unless told that they fit, it
-// does not look when too many chunks reach them. `own` is own_maxima().
-DEVICE void narrow(OwnWords own, uvec2 last, bool they_fit) {
-    if (is_ranked(last) || (!they_fit && !wide_less(overflowed, last))) return;
-    list_chunks(own, last.y);
-    if (has_pack_maxima() && listed_bound != NO_BOUND && listed_count << chunk_shift > WORKGROUP_SIZE) list_packs();
-    if (listed_bound == NO_BOUND && !they_fit) {
-        overflowed = last;
+#if MANY
+    if (count > FEW_CANDIDATES) {
+        sort_by_buckets(count, best, bound);
         return;
     }
-    Span span = span_of(kept.first, last);
-    Sweep sweep = sweep_over(span);
-    [[dont_unroll]] for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
-        Pack pack = read_item(sweep, item);
-        uint members = members_of(pack, span);
-        if (members == 0u) continue;
-        uint slot = claim(1u, bit_count(members)) - counted.y;
-        if (slot + bit_count(members) > CAPACITY) break;
-        [[dont_unroll]] for (; members != 0u; members &= members - 1u) candidates[slot++] = rank_in(pack, lowest_bit(members));
-    }
-    barrier();
-    uint count = counters[1] - counted.y;
-    counted.y += count;
-    bool fits = count <= CAPACITY;
-    ranked_count = fits ? count : 0u;
-    ranked_last = fits ? last : WIDE_MOST;
-    if (!fits) overflowed = last;
-    sort_candidates();
+#endif
+    sort_by_counting(count);
 }
-// The two questions that filters ask, over any source. Both are collectives: of the workgroup, or
-// of a subgroup that has every survivor among the candidates.
-
-#define STEP_COUNT 256u
-#define STEP_MASS 512u
-#define STEP_DEPTH 1024u
-#define STEP_SPREAD 2048u
-#define STEP_ENDS 4096u
-#define STEP_NEAR 8192u
-#define STEP_PROPOSED 16384u
-#define STEP_COMMIT 32768u
-#define SPREAD_BITS 20u
 
 struct Totals {
     uint count;
     uvec2 mass;
-    uvec2 depth;    // the sum of mass * -z; for STEP_SPREAD, of the distances from the best
+    uvec2 depth;    // the sum of mass * (centre - z); for ASK_SPREAD, of the distances from the best
     uvec2 squares;  // of those distances
-    Span ends;      // the ranks that really occur
+    uvec2 ends;     // the highest key that occurs, and the complement of the lowest
 };
 
-float centre;  // typical-p measures distance from z = -centre
+// It ends where the sum of `weight` (ASK_COUNT, ASK_MASS or ASK_DEPTH) reaches the target; if that never happens, beyond
+// all survivors.
+struct Cut { uint order; uint weight; uvec2 target; };
 
-// Larger for tokens that are nearer.
-DEVICE uint nearness_of(uint key) { return ~(floatBitsToUint(saturate(add(z_of(key), centre))) & ~SIGN); }
+struct Stage {
+    Survivors kept;
+    Totals totals;  // from the last step that asked; after a cut, only the mass holds
+    Cut cut;
+    uvec2 end;     // the proposed last rank, or in .x the least nearness. When the stage ends, what lies past it is dropped.
+    float centre;  // the z from which depth and nearness are measured
+    uint note;     // for the filter's own use
+    bool skipped;  // the stage's other steps do not run
+};
 
-DEVICE float gap_to(uint key) { return saturate(sub(score_of(best_key), score_of(key))); }
-
-// The power of two that brings the last survivor's distance from the best to SPREAD_BITS bits.
-DEVICE uint spread_exponent() {
-    return min(SPREAD_BITS + 253u - (floatBitsToUint(gap_to(kept.last.y)) >> 23), 253u);
+DEVICE Cut cut_at(uint order, uint weight, uvec2 target) {
+    Cut cut;
+    cut.order = order;
+    cut.weight = weight;
+    cut.target = target;
+    return cut;
 }
 
-DEVICE uvec2 end_of_run(uvec2 first, uint run) { return uvec2(first.x - (run - 1u), first.y); }
-
-DEVICE void add_to_totals(INOUT(Totals) totals, uvec2 rank, uint run, uint wanted, uint least_nearness) {
-    if ((wanted & STEP_NEAR) != 0u && nearness_of(rank.y) < least_nearness) return;
-    totals.count += run;
-    if ((wanted & STEP_MASS) != 0u) {
-        float z = z_of(rank.y), weight = exact_exp(z);
-        totals.mass = wide_add(totals.mass, wide_times(to_fixed(weight), run));
-        if ((wanted & STEP_DEPTH) != 0u) totals.depth = wide_add(totals.depth, wide_times(to_fixed(mul(weight, -z)), run));
-    } else if ((wanted & STEP_SPREAD) != 0u) {
-        uint steps = uint(add(saturate(mul(gap_to(rank.y), uintBitsToFloat(spread_exponent() << 23))), 0.5f));
-        totals.depth = wide_add(totals.depth, uvec2(steps * run, 0u));
-        totals.squares = wide_add(totals.squares, wide_product(steps, steps * run));
-    } else {
-        totals.ends = span_of(wide_max(totals.ends.first, rank), wide_min(totals.ends.last, end_of_run(rank, run)));
-    }
-}
+DEVICE Cut cut_at_count(uint order, uint count) { return cut_at(order, ASK_COUNT, uvec2(count, 0u)); }
 
 DEVICE Totals no_totals() {
     Totals totals;
     totals.count = 0u;
-    totals.mass = totals.depth = totals.squares = WIDE_ZERO;
-    totals.ends = span_of(WIDE_ZERO, WIDE_MOST);
+    totals.mass = totals.depth = totals.squares = totals.ends = WIDE_ZERO;
     return totals;
 }
 
-// Whether the last merge has summed, tile by tile, just what is wanted.
-DEVICE bool tiles_have(Span span, uint wanted) {
-    bool everything = wide_equal(span.first, WIDE_MOST) && wide_equal(span.last, down_to(LOWEST_KEY));
-    bool mass_only = (wanted & (STEP_COUNT | STEP_MASS | STEP_DEPTH)) == STEP_MASS;
-    return whole_row && vocab > run_length && everything && mass_only && scale == row_mass_scale;
+DEVICE Stage first_stage(Survivors kept) {
+    Stage stage;
+    stage.kept = kept;
+    stage.totals = no_totals();
+    stage.cut = cut_at_count(NO_CUT, 0u);
+    stage.end = WIDE_ZERO;
+    stage.centre = 0.0f;
+    stage.note = 0u;
+    stage.skipped = false;
+    return stage;
 }
 
-DEVICE uvec2 sum_of_tiles() {
-    uvec2 mass = WIDE_ZERO;
-    [[dont_unroll]] for (uint i = thread_id(); i * run_length < vocab; i += WORKGROUP_SIZE)
-        mass = wide_add(mass, stored_rank(tile_masses_at(), i));
-    return workgroup_sum(mass);
+// Larger for tokens that are nearer.
+DEVICE uint nearness_of(float z, float centre) { return ~(floatBitsToUint(saturate(sub(z, centre))) & ~SIGN); }
+
+// A key that every token reaches which is at least that near.
+DEVICE uint key_within_nearness(Stage stage, uint nearness) {
+    float distance = uintBitsToFloat(min(~nearness, floatBitsToUint(HUGE)));
+    float z = stage.centre - distance - (distance + abs(stage.centre)) * 1e-5f - 1e-5f;  // beyond any rounding
+    return z < -1e20f ? LOWEST_KEY : key_above(stage.kept, z) - 2u;
 }
 
-// `wanted` has STEP_ bits, with at most one of MASS, SPREAD and ENDS.
-DEVICE Totals workgroup_totals(Span span, uint wanted, uint least_nearness) {
-    Totals totals = no_totals();
-    if (tiles_have(span, wanted)) {
-        totals.mass = sum_of_tiles();
-        return totals;
+struct Winner { uint value; uvec2 rank; };  // the value is ordered(z + noise), or 0 if nobody won
+
+// Radix selection narrows a range of places: what a token is in its cut's order, where the larger one comes first.
+struct Selecting { Span range; uvec2 origin; uint shift; };
+
+// The places that a thread has seen, and its latest bin. Neighbours often share a bin, and then an atomic.
+struct Binned { Span seen; uint bin; uvec2 weight; };
+
+DEVICE Binned nothing_binned() {
+    Binned binned;
+    binned.seen = span_of(WIDE_ZERO, WIDE_MOST);
+    binned.bin = 0u;
+    binned.weight = WIDE_ZERO;
+    return binned;
+}
+
+// `asks` has ASK_ bits, or DRAWS. The winner of a draw reaches `least`.
+struct Pass { uint asks; Span span; Totals totals; Selecting selecting; Binned binned; float inverse_total; Winner leader; float least; };
+
+DEVICE uvec2 end_of_run(uvec2 first, uint run) { return uvec2(first.x - (run - 1u), first.y); }
+
+// A token's weight in a cut.
+DEVICE uvec2 weight_of(Stage stage, uint key) {
+    if (stage.cut.weight == ASK_COUNT) return uvec2(1u, 0u);
+    float z = z_of(stage.kept, key);
+    return to_fixed(mul(exact_exp(z), either_float(stage.cut.weight == ASK_DEPTH, sub(stage.centre, z), 1.0f)));
+}
+
+// `by_rank` says whether the cut is.
+DEVICE void add_to_bins(INOUT(Pass) pass, Stage stage, bool by_rank, uvec2 rank, uint run) {
+    uvec2 place = rank, last_place = end_of_run(rank, run);
+    if (!by_rank) {  // else the pass spans just the range
+        place = last_place = uvec2(rank.y, 0u);
+        if (stage.cut.order == BY_NEARNESS) place.x = last_place.x = nearness_of(z_of(stage.kept, rank.y), stage.centre);
+        if (place.x < pass.selecting.range.last.x || place.x > pass.selecting.range.first.x) return;
     }
-    if (is_ranked(span.last)) {
-        [[dont_unroll]] for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
-            uvec2 rank = ranked(i);
-            if (wide_less(rank, span.last)) break;
-            if (wide_less(span.first, rank)) continue;
-            add_to_totals(totals, rank, run, wanted, least_nearness);
-        }
-    } else {
-        Sweep sweep = sweep_over(span);
-        [[dont_unroll]] for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
-            Pack pack = read_item(sweep, item);
-            uint members = members_of(pack, span), run = true && is_run(pack, members) ? PACK : 1u;
-            [[dont_unroll]] for (uint left = run == 1u ? members : 1u; left != 0u; left &= left - 1u) {
-                uvec2 rank = rank_in(pack, lowest_bit(left));
-                add_to_totals(totals, rank, run, wanted, least_nearness);
-            }
-        }
+    pass.binned.seen = span_of(wide_max(pass.binned.seen.first, place), wide_min(pass.binned.seen.last, last_place));
+    uint bin = wide_bits_from(wide_sub(pass.selecting.origin, place), pass.selecting.shift);
+    if (bin != pass.binned.bin) {
+        histogram_add(pass.binned.bin, pass.binned.weight);
+        pass.binned.bin = bin;
+        pass.binned.weight = WIDE_ZERO;
     }
-    if ((wanted & STEP_COUNT) != 0u) totals.count = workgroup_sum(uvec2(totals.count, 0u)).x;
-    if ((wanted & STEP_MASS) != 0u) totals.mass = workgroup_sum(totals.mass);
-    if ((wanted & (STEP_DEPTH | STEP_SPREAD)) != 0u) totals.depth = workgroup_sum(totals.depth);
-    if ((wanted & STEP_SPREAD) != 0u) totals.squares = workgroup_sum(totals.squares);
-    if ((wanted & STEP_ENDS) != 0u) {
-        totals.ends.first = workgroup_max(totals.ends.first);
-        totals.ends.last = wide_not(workgroup_max(wide_not(totals.ends.last)));
+    pass.binned.weight = wide_add(pass.binned.weight, wide_times(weight_of(stage, rank.y), run));
+}
+
+// `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
+struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing; };
+
+DEVICE Source source_of(bool raw, uint chunk_count, Listing listing) {
+    Source source;
+    source.raw = raw;
+    source.maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
+    source.chunk_count = chunk_count;
+    source.too_many = 0u;
+    source.listing = listing;
+    return source;
+}
+
+// For a row whose scores are no longer those that prepare saw.
+DEVICE void ignore_maxima(INOUT(Source) source) { source.too_many = ALL_BITS; }
+
+// A collective.
+DEVICE Sweep plan_sweep(INOUT(Source) source, Span span) {
+    if (span.last.y != source.listing.bound && span.last.y > source.too_many) {
+        list_chunks(source.listing, start_loading(source.maxima, source.chunk_count), span.last.y);
+        if (source.listing.bound == NO_BOUND) source.too_many = span.last.y;
     }
-    return totals;
+    return covering(sweep_of_list(source.listing, source.maxima, source.chunk_count, source.raw), source.listing, span);
 }
 
-// `wanted` has STEP_ bits, with at most one of MASS, SPREAD and ENDS.
-DEVICE Totals subgroup_totals(Span span, uint wanted, uint least_nearness) {
-    Totals totals = no_totals();
-    [[dont_unroll]] for (uint i = lane_id(), run = 1u; i < ranked_count; i += subgroup_width()) {
-        uvec2 rank = candidate(i);
-        if (wide_less(rank, span.last)) break;
-        if (wide_less(span.first, rank)) continue;
-        add_to_totals(totals, rank, run, wanted, least_nearness);
-    }
-    if ((wanted & STEP_COUNT) != 0u) totals.count = subgroup_sum(uvec2(totals.count, 0u)).x;
-    if ((wanted & STEP_MASS) != 0u) totals.mass = subgroup_sum(totals.mass);
-    if ((wanted & (STEP_DEPTH | STEP_SPREAD)) != 0u) totals.depth = subgroup_sum(totals.depth);
-    if ((wanted & STEP_SPREAD) != 0u) totals.squares = subgroup_sum(totals.squares);
-    if ((wanted & STEP_ENDS) != 0u) {
-        totals.ends.first = subgroup_max(totals.ends.first);
-        totals.ends.last = wide_not(subgroup_max(wide_not(totals.ends.last)));
-    }
-    return totals;
+// A cut by nearness is all that a sorted source leaves to radix selection.
+DEVICE Span places_of(Stage stage, Span span) {
+    Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(SIGN, 0u));
+    if (stage.cut.order == BY_RANK) range = span_of(span.first, uvec2(max(span.last.x, ~(vocab - 1u)), span.last.y));
+    if (stage.cut.order == BY_SCORE) range = span_of(uvec2(span.first.y, 0u), uvec2(span.last.y, 0u));
+    return range;
 }
 
-#define NO_CUT 0u
-#define BY_RANK 1u
-#define BY_SCORE 2u  // ties stay
-#define BY_NEARNESS 3u  // ties stay
-
-struct Cut { uint order; bool by_mass; uvec2 target; };
-
-DEVICE Cut cut_at_count(uint order, uint count) {
-    Cut cut;
-    cut.order = order;
-    cut.by_mass = false;
-    cut.target = uvec2(count, 0u);
-    return cut;
-}
-
-// `fraction` is in units of 2^-32.
-DEVICE Cut cut_at_share(uint order, uvec2 mass, uint fraction) {
-    uvec2 low = wide_product(mass.x, fraction);
-    Cut cut;
-    cut.order = order;
-    cut.by_mass = true;
-    cut.target = wide_add(wide_product(mass.y, fraction), wide_add(uvec2(low.y, 0u), uvec2(uint(low.x != 0u), 0u)));
-    cut.target = wide_max(cut.target, uvec2(1u, 0u));
-    return cut;
-}
-
-DEVICE uvec2 weight_of(Cut cut, uint key) { return cut.by_mass ? mass_of(key) : uvec2(1u, 0u); }
-
-// The rank at which the sorted tokens reach the target, or zero.
-DEVICE uvec2 workgroup_scan_ranked(Cut cut) {
-    if (ranked_count == 0u) return WIDE_ZERO;
-    if (!cut.by_mass && !wide_less(kept.first, ranked(0u)))
-        return cut.target.x <= ranked_count ? ranked(cut.target.x - 1u) : WIDE_ZERO;
-    uvec2 reached = WIDE_ZERO;
-    bool searching = true;
-    [[dont_unroll]] for (uint first = 0u; searching; first += WORKGROUP_SIZE) {
-        uint i = first + thread_id();
-        uvec2 rank = i < ranked_count ? ranked(i) : WIDE_ZERO, weight = WIDE_ZERO;
-        if (holds(kept, rank)) weight = weight_of(cut, rank.y);
-        Scan scan = workgroup_scan(weight, true);
-        reached = either_wide(wide_less(wide_add(scan.ahead, weight), cut.target), WIDE_ZERO, rank);
-        bool short_of = wide_less(scan.total, cut.target), more = first + WORKGROUP_SIZE < ranked_count;
-        bool past = wide_less(ranked(first), kept.last);
-        searching = short_of && more && !past;
-        cut.target = wide_sub(cut.target, scan.total);
-    }
-    return workgroup_max(reached);
-}
-
-// The rank at which the sorted tokens reach the target, or zero.
-DEVICE uvec2 subgroup_scan_ranked(Cut cut) {
-    if (ranked_count == 0u) return WIDE_ZERO;
-    if (!cut.by_mass && !wide_less(kept.first, candidate(0u)))
-        return cut.target.x <= ranked_count ? candidate(cut.target.x - 1u) : WIDE_ZERO;
-    uvec2 reached = WIDE_ZERO;
-    bool searching = true;
-    [[dont_unroll]] for (uint first = 0u; searching; first += subgroup_width()) {
-        uint i = first + lane_id();
-        uvec2 rank = i < ranked_count ? candidate(i) : WIDE_ZERO, weight = WIDE_ZERO;
-        if (holds(kept, rank)) weight = weight_of(cut, rank.y);
-        Scan scan = subgroup_scan(weight, true);
-        reached = either_wide(wide_less(wide_add(scan.ahead, weight), cut.target), WIDE_ZERO, rank);
-        bool short_of = wide_less(scan.total, cut.target), more = first + subgroup_width() < ranked_count;
-        bool past = wide_less(candidate(first), kept.last);
-        searching = short_of && more && !past;
-        cut.target = wide_sub(cut.target, scan.total);
-    }
-    return subgroup_max(reached);
-}
-
-// A token's place in the cut's order: the larger one comes first.
-DEVICE uvec2 place_of(Cut cut, uvec2 rank) {
-    return cut.order == BY_RANK ? rank : uvec2(cut.order == BY_SCORE ? rank.y : nearness_of(rank.y), 0u);
-}
-
-// One thread's share of a pass of radix selection. Neighbours often share a bin, and then an atomic.
-struct Pass { Span range; uvec2 origin; uint shift; Span seen; uint bin; uvec2 weight; };
-
-DEVICE void add_to_pass(INOUT(Pass) pass, Cut cut, uvec2 rank, uint run) {
-    uvec2 place = place_of(cut, rank);
-    if (!holds(pass.range, place)) return;
-    uvec2 last_place = cut.order == BY_RANK ? end_of_run(place, run) : place;
-    pass.seen = span_of(wide_max(pass.seen.first, place), wide_min(pass.seen.last, last_place));
-    uint bin = wide_bits_from(wide_sub(pass.origin, place), pass.shift);
-    if (bin != pass.bin) {
-        histogram_add(pass.bin, pass.weight);
-        pass.bin = bin;
-        pass.weight = WIDE_ZERO;
-    }
-    pass.weight = wide_add(pass.weight, wide_times(weight_of(cut, rank.y), run));
-}
-
-// The place at which the survivors reach the target, or zero. Each pass narrows the range by a factor
-// of the workgroup's size, and to what it saw there, so 64 bits take at most eight.
-DEVICE uvec2 select_by_radix(Cut cut) {
-    Span range = span_of(wide_min(kept.first, uvec2(ALL_BITS, best_key)), kept.last);
-    if (cut.order == BY_RANK) range.last.x = max(range.last.x, ~(vocab - 1u));
-    if (cut.order == BY_SCORE) range = span_of(uvec2(best_key, 0u), uvec2(kept.last.y, 0u));
-    if (cut.order == BY_NEARNESS) range = span_of(uvec2(ALL_BITS, 0u), uvec2(SIGN, 0u));
+DEVICE void begin_round(INOUT(Pass) pass, Stage stage) {
+    Span range = pass.selecting.range;
     uint bin_bits = bit_length(WORKGROUP_SIZE) - 1u;
-    [[dont_unroll]] while (wide_less(range.last, range.first)) {
-        Pass pass;
-        pass.origin = uvec2(range.first.x | (PACK - 1u), range.first.y);  // so that no pack straddles wide bins
-        uvec2 width = wide_sub(pass.origin, range.last);
-        pass.range = range;
-        pass.shift = max(wide_bit_length(width), bin_bits) - bin_bits;
-        pass.seen = span_of(WIDE_ZERO, WIDE_MOST);
-        pass.bin = 0u;
-        pass.weight = WIDE_ZERO;
-        Span span = kept;
-        if (cut.order == BY_RANK) span = range;
-        if (is_ranked(span.last)) {
-            [[dont_unroll]] for (uint i = thread_id(), run = 1u; i < ranked_count; i += WORKGROUP_SIZE) {
-                uvec2 rank = ranked(i);
-                if (wide_less(rank, span.last)) break;
-                if (wide_less(span.first, rank)) continue;
-                add_to_pass(pass, cut, rank, run);
-            }
-        } else {
-            Sweep sweep = sweep_over(span);
-            [[dont_unroll]] for (uint item = sweep.begin + thread_id(); item < sweep.end; item += WORKGROUP_SIZE) {
-                Pack pack = read_item(sweep, item);
-                uint members = members_of(pack, span), run = (cut.order != BY_RANK || pass.shift >= 3u) && is_run(pack, members) ? PACK : 1u;
-                [[dont_unroll]] for (uint left = run == 1u ? members : 1u; left != 0u; left &= left - 1u) {
-                    uvec2 rank = rank_in(pack, lowest_bit(left));
-                    add_to_pass(pass, cut, rank, run);
-                }
-            }
-        }
-        histogram_add(pass.bin, pass.weight);
-        Crossing crossing = histogram_crossing(cut.target);
-        if (!crossing.found) return WIDE_ZERO;
-        cut.target = wide_sub(cut.target, crossing.ahead);
-        uvec2 near = wide_shifted(crossing.bin, pass.shift);
-        uvec2 far = wide_min(wide_add(near, wide_sub(wide_shifted(1u, pass.shift), uvec2(1u, 0u))), width);
-        range.last = wide_max(wide_sub(pass.origin, far), wide_not(workgroup_max(wide_not(pass.seen.last))));
-        range.first = wide_min(wide_sub(pass.origin, near), workgroup_max(pass.seen.first));
-    }
-    return range.last;
+    pass.selecting.origin = uvec2(range.first.x | (PACK - 1u), range.first.y);  // so that no pack straddles wide bins
+    pass.selecting.shift = max(wide_bit_length(wide_sub(pass.selecting.origin, range.last)), bin_bits) - bin_bits;
+    pass.binned = nothing_binned();
+    if (stage.cut.order == BY_RANK) pass.span = range;
+    if (stage.cut.order == BY_SCORE) pass.span.last = wide_max(pass.span.last, down_to(range.last.x));
+    if (stage.cut.order == BY_NEARNESS) pass.span.last = wide_max(pass.span.last, down_to(key_within_nearness(stage, range.last.x)));
 }
 
-// Where the survivors, taken in the cut's order, reach its target: a rank, or in .x a nearness.
-// If they never do, the answer lies beyond them all.
-DEVICE uvec2 workgroup_cut(Cut cut) {
-    if (cut.order != BY_NEARNESS) {
-        uvec2 rank = workgroup_scan_ranked(cut);
-        if (rank.y != 0u || is_ranked(kept.last)) return cut.order == BY_SCORE ? down_to(rank.y) : rank;
-    }
-    uvec2 place = select_by_radix(cut);
-    return cut.order == BY_SCORE ? down_to(place.x) : place;
+// A collective, which narrows the range by a factor of the workgroup's size, and to what the pass saw, so 64 bits take at most eight rounds.
+// It becomes zeros if the survivors never reach the target.
+DEVICE void end_round(INOUT(Pass) pass, INOUT(Cut) cut) {
+    Selecting selecting = pass.selecting;
+    histogram_add(pass.binned.bin, pass.binned.weight);
+    Crossing crossing = histogram_crossing(cut.target);
+    cut.target = wide_sub(cut.target, crossing.ahead);
+    uvec2 width = wide_sub(selecting.origin, selecting.range.last), near = wide_shifted(crossing.bin, selecting.shift);
+    uvec2 far = wide_min(wide_add(near, wide_sub(wide_shifted(1u, selecting.shift), uvec2(1u, 0u))), width);
+    uvec2 first = wide_min(wide_sub(selecting.origin, near), workgroup_max(pass.binned.seen.first));
+    uvec2 last = wide_max(wide_sub(selecting.origin, far), wide_not(workgroup_max(wide_not(pass.binned.seen.last))));
+    pass.selecting.range = span_of(either_wide(crossing.found, first, WIDE_ZERO), either_wide(crossing.found, last, WIDE_ZERO));
 }
 
-// Never by nearness.
-DEVICE uvec2 subgroup_cut(Cut cut) {
-    uvec2 rank = subgroup_scan_ranked(cut);
-    return cut.order == BY_SCORE ? down_to(rank.y) : rank;
-}
+// The tokens reported on, the logarithm of their total, and how many of the first in rank are the candidates.
+struct Survey { Survivors kept; float log_total; uint count; };
 
-// The rank down to which candidates would answer the cut.
-DEVICE uvec2 reach_of(Cut cut) {
-    if (cut.order == BY_NEARNESS || is_ranked(kept.last)) return kept.last;
-    return wide_max(kept.last, down_to(cut.by_mass ? bound_for_mass(cut.target) : bound_for_count(own_maxima(), cut.target.x)));
-}
-// What raw logprobs need before the drawn token is known: the row's total, and its first ranks. Every function
-// with a barrier is a collective of the workgroup.
-
-#define MAX_LOGPROBS 256u
-#define SCOUTED_HEAD 4u
-#define LIKELY_RANKS 32u  // the drawn token is mostly among them
-
-DEVICE uint wanted_ranks() { return max(row_logprobs, LIKELY_RANKS); }
-
-// Makes the logits as read the survivors, and returns their total. It mirrors gpusample/reference/logprobs.py.
-DEVICE float open_raw_row() {
-    open_source(true, false, 0u);
-    own_best = own_maximum(first_words(maxima));
-    keep_everything(workgroup_max_each(uvec2(own_best, 0u)).x);
+DEVICE float raw_total(Source source, uint best) {
     uvec2 mass = WIDE_ZERO;
-    [[dont_unroll]] for (uint lot = 0u; lot < chunk_count; lot += LOT_SPAN) {
-        ChunkWords keys = neighbouring_words(maxima, lot), sums = neighbouring_words(maxima + chunks, lot);
+    ROLLED for (uint lot = 0u; lot < chunks; lot += LOT_SPAN) {
+        Neighbours sums = load_keys_and_words(source.maxima, source.maxima + chunks, chunks, lot);
         UNROLL for (uint i = 0u; i < CHUNKS_AT_ONCE; i++) {
-            float weight = short_exp(sub(score_or_least(keys.word[i]), score_of(best_key)));
-            mass = wide_add(mass, to_fixed(mul(uintBitsToFloat(sums.word[i]), weight)));
+            float weight = short_exp(sub(score_or_least(sums.keys.word[i]), score_of(best)));
+            mass = wide_add(mass, to_fixed(mul(uintBitsToFloat(sums.words.word[i]), weight)));
         }
     }
     return from_fixed(workgroup_sum(mass));
 }
 
-// A quad of (best key, total, count, unused), then the ranks.
-DEVICE uint scouted_quad() { return scratch_at() + raw_at + 2u * chunks >> 2; }
-DEVICE uint scouted_ranks_quad() { return scouted_quad() + SCOUTED_HEAD / 4u; }
-
-// Where launches cannot overlap, this runs beside finish, and saves the logprobs kernel most of its work.
-DEVICE void scout() {
-    open_row();
-    await_previous();
-    if (!row_has(FLAG_RAW_LOGPROBS)) return;
-    float total = open_raw_row();
-    if (best_key != 0u) {
-        OwnWords own = own_maxima();
-        narrow(own, down_to(bound_for_count(own, wanted_ranks())), false);
-    }
-    uint count = min(ranked_count, MAX_LOGPROBS), i = 2u * thread_id();
-    if (i == 0u) scratch_quads[scouted_quad()] = uvec4(best_key, floatBitsToUint(total), count, 0u);
-    if (i < count)
-        scratch_quads[scouted_ranks_quad() + thread_id()] = uvec4(candidate(i).x, candidate(i).y, candidate(i + 1u).x, candidate(i + 1u).y);
-}
-
-// Takes over from the scout. False if it has too few ranks.
-DEVICE bool resume_scouted(INOUT(float) total) {
-    uvec4 head = scratch_quads[scouted_quad()];
-    if (thread_id() < MAX_LOGPROBS) candidates[thread_id()] = scratch_pair(2u * scouted_ranks_quad() + thread_id());
-    barrier();
-    if (head.z < max(row_logprobs, 1u)) return false;
-    open_source(true, false, 0u);
-    keep_everything(head.x);
-    own_best = head.x;  // too high, which costs a listing only time
-    ranked_count = head.z;
-    ranked_last = candidate(ranked_count - 1u);
-    total = uintBitsToFloat(head.y);
-    return true;
-}
-// Writing results. gpusample/result.py has their layout.
-
-DEVICE uint result_row() { return first_row + group_y(); }
-DEVICE uint result_index(uint position) { return result_row() * positions + position; }
-
-DEVICE void publish(uint at, uint value) {
-    results[at] = value;
-    mirror_word(at, value);
-}
-
-DEVICE void publish_row(uint status, uint count) {
-    publish(status_at + result_row(), status);
-    publish(counts_at + result_row(), count);
-}
-
-// status_at is also the number of draws in the call.
-DEVICE void write_logprob(uint position, uint bits, uint rank) {
-    results[logprobs_at + result_index(position)] = bits;
-    results[logprobs_at + status_at + result_index(position)] = rank;
-}
-DEVICE void write_top(uint position, uint i, uint token, uint bits) {
-    uint at = logprobs_at + 2u * status_at + result_index(position) * top_n + i;
-    results[at] = token;
-    results[at + status_at * top_n] = bits;
-}
-
-// By the whole workgroup.
-DEVICE void pad_logprobs(uint position) {
-    if (thread_id() == 0u) write_logprob(position, MINUS_INFINITY_BITS, ALL_BITS);
-    [[dont_unroll]] for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) write_top(position, i, NO_TOKEN, MINUS_INFINITY_BITS);
-}
-// One workgroup per row reports on the token that finish drew. It mirrors gpusample/reference/logprobs.py.
-
-DEVICE uint logprob_bits(uint key, float log_total) {
-    float z = z_of(key);
-    return z <= -LARGEST_SCORE ? MINUS_INFINITY_BITS : floatBitsToUint(saturate(sub(z, log_total)));
-}
-
-// Makes the candidates hold at least the first `count` survivors. If ties overflow them, an exact cut
-// finds the rank to stop at.
-DEVICE void gather_first(uint count) {
-    Cut cut = cut_at_count(BY_RANK, count);
-    uvec2 last = reach_of(cut);
-    [[dont_unroll]] for (uint attempt = 0u; attempt < 2u; attempt++) {
-        narrow(own_maxima(), last, attempt != 0u);
-        if (ranked_count >= count) return;
-        if (attempt == 0u) last = wide_max(kept.last, workgroup_cut(cut));
+// Makes the candidates the first `wanted` survivors or more, and returns their number. While they are too many, a round of
+// radix selection moves the last of them up.
+DEVICE uint gather_first(Row row, INOUT(Source) source, Survivors kept, Span span, uint wanted) {
+    Stage stage = first_stage(kept);
+    stage.cut = cut_at_count(BY_RANK, wanted);
+    Pass pass;
+    pass.selecting.range = places_of(stage, span);
+    bool selecting = false;
+    ROLLED while (true) {
+        if (selecting) begin_round(pass, stage);
+        Sweep packs = plan_sweep(source, span);
+        bool fits = true;
+        ROLLED for (uint item = packs.begin + thread_id(); item < packs.end && fits; item += WORKGROUP_SIZE) {
+            Pack pack = read_pack(row, packs, item);
+            uint members = members_of(pack, span);
+            if (selecting) {
+                uint run = either(pass.selecting.shift >= 3u && is_all_ties(pack, members), PACK, 1u);
+                ROLLED for (members = either(run == 1u, members, 1u); members != 0u; members &= members - 1u)
+                    add_to_bins(pass, stage, true, rank_in(pack, lowest_bit(members)), run);
+            } else {
+                fits = add_candidates(source.listing, pack, members);
+            }
+        }
+        if (selecting) {
+            end_round(pass, stage.cut);
+            span = span_of(first_rank(kept), pass.selecting.range.last);
+        } else {
+            uint count = count_candidates(source.listing);
+            if (count <= CAPACITY) {
+                sort_candidates(count, kept.best, span.last.y);
+                return count;
+            }
+            span = pass.selecting.range;
+        }
+        selecting = !selecting;
     }
 }
 
-// Makes the candidates the first ranks, and returns the total.
-DEVICE float survey(bool raw) {
-    float total = 0.0f;
-    if (raw && has_option(OPTION_SCOUTED) && resume_scouted(total)) return total;
-    if (raw) {
-        total = open_raw_row();
+DEVICE Survey take_survey(Row row, INOUT(Source) source) {
+    ChunkWords maxima = start_loading(source.maxima, source.chunk_count);
+    find_own_maximum(maxima);
+    Survey survey;
+    float total;
+    if (source.raw) {
+        survey.kept = everything_from(workgroup_max_each(uvec2(maxima.most, 0u)).x);
+        total = raw_total(source, survey.kept.best);
     } else {
-        open_source(false, false, summary(SUMMARY_LOOSE));
-        own_best = own_maximum(first_words(maxima));
-        resume_survivors();
+        survey.kept = summarised_survivors();
         total = uintBitsToFloat(summary(SUMMARY_TOTAL));
     }
-    if (best_key != 0u) gather_first(wanted_ranks());
-    return total;
+    survey.log_total = exact_log(total);
+    survey.count = 0u;
+    if (survey.kept.best == 0u) return survey;
+    uint wanted = max(row_logprobs, LIKELY_RANKS), surely_kept = min(survey.kept.best, survey.kept.span.first.y - 1u);
+    Span span = span_of(first_rank(survey.kept), wide_max(survey.kept.span.last, down_to(bound_for_count(maxima, surely_kept, wanted))));
+    survey.count = gather_first(row, source, survey.kept, span, wanted);
+    return survey;
 }
 
-DEVICE void report_top(float log_total) {
-    [[dont_unroll]] for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) {
-        uvec2 rank = i < min(row_logprobs, ranked_count) ? candidate(i) : WIDE_ZERO;
-        if (holds(kept, rank)) write_top(draft_index(), i, vocab_start + ~rank.x, logprob_bits(rank.y, log_total));
+// A quad of (best key, log_total, count, unused), then the ranks.
+DEVICE uint survey_quad() { return scratch_at() + raw_at + 2u * chunks >> 2; }
+
+DEVICE uint survey_pair(uint i) { return 2u * survey_quad() + SURVEY_HEAD / 2u + i; }
+
+DEVICE void store_survey(Survey survey) {
+    uint count = min(survey.count, MAX_LOGPROBS);
+    if (thread_id() == 0u) scratch_quads[survey_quad()] = uvec4(survey.kept.best, floatBitsToUint(survey.log_total), count, 0u);
+    if (thread_id() < count) scratch_pairs[survey_pair(thread_id())] = candidates[thread_id()];
+}
+
+DEVICE Survey load_survey() {
+    uvec4 head = scratch_quads[survey_quad()];
+    if (thread_id() < MAX_LOGPROBS) candidates[thread_id()] = scratch_pairs[survey_pair(thread_id())];
+    barrier();
+    Survey survey;
+    survey.kept = everything_from(head.x);
+    survey.log_total = uintBitsToFloat(head.y);
+    survey.count = head.z;
+    return survey;
+}
+
+DEVICE uint logprob_bits(Survey survey, uint key) {
+    float z = z_of(survey.kept, key);
+    return either(z <= -LARGEST_SCORE, MINUS_INFINITY_BITS, floatBitsToUint(saturate(sub(z, survey.log_total))));
+}
+
+DEVICE void report_top(Survey survey) {
+    ROLLED for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) {
+        if (i < min(row_logprobs, survey.count))
+            write_top(draft_index(), i, vocab_start + ~candidates[i].x, logprob_bits(survey, candidates[i].y));
         else write_top(draft_index(), i, NO_TOKEN, MINUS_INFINITY_BITS);
     }
 }
 
-DEVICE void report_token(uvec2 rank, float log_total) {
-    if (is_ranked(rank)) {
-        [[dont_unroll]] for (uint i = thread_id(); i < ranked_count; i += WORKGROUP_SIZE)
-            if (wide_equal(candidate(i), rank)) write_logprob(draft_index(), logprob_bits(rank.y, log_total), i + 1u);
+DEVICE void report_token(Row row, Source source, Survey survey, uvec2 rank) {
+    uint bits = logprob_bits(survey, rank.y);
+    if (!wide_less(rank, candidates[survey.count - 1u])) {
+        ROLLED for (uint i = thread_id(); i < survey.count; i += WORKGROUP_SIZE)
+            if (wide_equal(candidates[i], rank)) write_logprob(draft_index(), bits, i + 1u);
         return;
     }
-    list_chunks(own_maxima(), rank.y);
-    uint place = workgroup_totals(span_of(kept.first, rank), STEP_COUNT, 0u).count;
-    if (thread_id() == 0u) write_logprob(draft_index(), logprob_bits(rank.y, log_total), place);
+    Span ahead = span_of(first_rank(survey.kept), rank);
+    Sweep packs = plan_sweep(source, ahead);
+    uint place = 0u;
+    ROLLED for (uint item = packs.begin + thread_id(); item < packs.end; item += WORKGROUP_SIZE)
+        place += bit_count(members_of(read_pack(row, packs, item), ahead));
+    place += workgroup_count_ahead(place);
+    if (thread_id() == WORKGROUP_SIZE - 1u) write_logprob(draft_index(), bits, place);
 }
 
 DEVICE void run() {
     refresh_cache();
-    open_workgroup();
-    clear_counters();
     clear_histogram();
-    open_row();
-    centre = 0.0f;
-    holding = false;
-    progress = uvec4(0u, 0u, 0u, 0u);
-    // Raw logprobs need only prepare's output until the token itself is wanted, so they overlap finish.
-    bool raw = row_has(FLAG_RAW_LOGPROBS), asked = row_has(FLAG_RAW_LOGPROBS | FLAG_PROCESSED_LOGPROBS);
-    float log_total = 0.0f;
-    if (!raw || has_option(OPTION_SCOUTED)) await_progress();
-    if (!raw) asked = asked && summary(SUMMARY_WINNER_KEY) != 0u;
-    if (asked) {
-        log_total = exact_log(survey(raw));
-        report_top(log_total);
+    Listing listing = no_listing();
+    Row row = no_row();
+    row.block = open_record();
+    bool raw = row_has(FLAG_RAW_LOGPROBS), asked = raw;
+    if (has_option(OPTION_SURVEY_ONLY) && !raw) return;
+    Source source = source_of(raw, chunks, listing);
+    if (!raw) {
+        await_previous();
+        row = row_at(row.block, progress_of(row.block));
+        row.holds_stops = summary(SUMMARY_HOLDS_STOPS) != 0u;
+        asked = row_has(FLAG_PROCESSED_LOGPROBS) && summary(SUMMARY_WINNER_KEY) != 0u;
+        source.chunk_count += count_singles(row);
+        if (row.holds_stops != is_too_early_to_stop(row)) ignore_maxima(source);
     }
+    Survey survey;
+    if (raw && has_option(OPTION_SURVEYED)) survey = load_survey();
+    else if (asked) survey = take_survey(row, source);
+    if (has_option(OPTION_SURVEY_ONLY)) {
+        store_survey(survey);
+        return;
+    }
+    if (asked) report_top(survey);
     await_previous();
     release_next();
     uint key = summary(SUMMARY_WINNER_KEY), column = summary(SUMMARY_TOKEN) - vocab_start;
-    if (asked && key != 0u) report_token(rank_of(raw ? key_of(one_of_logits(column)) : key, column), log_total);
+    if (asked && key != 0u) report_token(row, source, survey, rank_of(raw ? key_of(one_of_logits(column)) : key, column));
     else pad_logprobs(draft_index());
 }
-
 
 void main() {
     run();

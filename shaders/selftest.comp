@@ -4,45 +4,19 @@
 #extension GL_EXT_control_flow_attributes : require
 
 layout(constant_id = 0) const uint WORKGROUP_SIZE = 256u;
-layout(constant_id = 1) const uint CAPACITY = 256u;
-layout(constant_id = 2) const uint DTYPE = 0u;
-layout(constant_id = 3) const uint FULL = 0u;
-layout(constant_id = 4) const uint RACE = 0u;
-layout(constant_id = 5) const uint ABSENT = 0u;
-layout(constant_id = 6) const uint RESIDENT_GROUPS = 0u;
-layout(constant_id = 7) const uint COUNTS_LOOPS = 0u;
+layout(constant_id = 1) const uint CAPACITY = 1024u;
+layout(constant_id = 2) const uint COUNTS_LOOPS = 0u;
 layout(local_size_x_id = 0) in;
 
-layout(binding = 0) readonly buffer logits_by_word { uint logits[]; };
-layout(binding = 0) readonly buffer logits_by_quad { uvec4 logits_quads[]; };
-layout(binding = 1) readonly buffer unconditional_by_word { uint unconditional[]; };
-layout(binding = 1) readonly buffer unconditional_by_quad { uvec4 unconditional_quads[]; };
-layout(binding = 2) readonly buffer mask_by_word { uint mask[]; };
-layout(binding = 2) readonly buffer mask_by_quad { uvec4 mask_quads[]; };
-layout(binding = 3) readonly buffer tokens_by_word { uint tokens[]; };
-layout(binding = 3) readonly buffer tokens_by_quad { uvec4 tokens_quads[]; };
-layout(binding = 4) readonly buffer draft_probs_by_word { uint draft_probs[]; };
-layout(binding = 4) readonly buffer draft_probs_by_quad { uvec4 draft_probs_quads[]; };
-layout(binding = 5) readonly buffer blocks_by_word { uint blocks[]; };
-layout(binding = 5) readonly buffer blocks_by_quad { uvec4 blocks_quads[]; };
-layout(binding = 6) buffer state_by_word { uint state[]; };
-layout(binding = 6) buffer state_by_quad { uvec4 state_quads[]; };
-layout(binding = 7) buffer scratch_by_word { uint scratch[]; };
-layout(binding = 7) buffer scratch_by_quad { uvec4 scratch_quads[]; };
-layout(binding = 7) buffer scratch_by_pair { uvec2 scratch_pairs[]; };
-layout(binding = 8) buffer results_by_word { uint results[]; };
-layout(binding = 8) buffer results_by_quad { uvec4 results_quads[]; };
-layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
-layout(binding = 9) buffer expanded_by_quad { uvec4 expanded_quads[]; };
-layout(binding = 10) buffer loop_report { uint loops_were_cut; };
-layout(push_constant) uniform Scalars {
-    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, most_loose, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
-};
+layout(binding = 0) readonly buffer questions_as_uint { uint questions[]; };
+layout(binding = 1) buffer answers_as_uint { uint answers[]; };
+layout(binding = 2) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
+layout(push_constant) uniform Scalars { uint none; };
 
 #define DEVICE
-#define SHARED shared
 #define INOUT(type) inout type
 #define UNROLL [[unroll]]
+#define ROLLED [[dont_unroll]]
 #define MOST_SUBGROUPS (WORKGROUP_SIZE / 4u)
 
 // Threads are numbered by subgroup and lane, since Vulkan does not tie those to local ids. The width
@@ -69,20 +43,19 @@ void buffer_barrier() {
 void refresh_cache() {}
 void await_previous() {}
 void release_next() {}
-void mirror_word(uint at, uint value) {}
+void demand_next() { next_is_demanded = 1u; }
+#define write_if_bound(buffer, at, value)
 
 // What cuda.jinja needs for speed, and explains.
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
-uvec4 streamed(uvec4 quad) { return quad; }
-uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
-uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[either(wanted, at + offset, 0u)], 0u); }
-void start_afresh() {}
+#define read_in_place(word) (word)
+#define streamed(quad) (quad)
 
-uint logits_half(uint at) { return logits[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
-uint unconditional_half(uint at) { return unconditional[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
-uint mask_byte(uint at) { return mask[at >> 2] >> (at & 3u) * 8u & 0xffu; }
+#define half_at(buffer, at) (buffer[(at) >> 1] >> ((at) & 1u) * 16u & 0xffffu)
+#define byte_at(buffer, at) (buffer[(at) >> 2] >> ((at) & 3u) * 8u & 0xffu)
+#define word_if(wanted, buffer, at, offset) mix(0u, buffer[mix(0u, (at) + (offset), wanted)], wanted)
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
 uint bit_count(uint value) { return uint(bitCount(value)); }
@@ -91,9 +64,9 @@ uint lowest_bit(uint value) { return uint(findLSB(value)); }
 // By hand, since unpackHalf2x16 may flush subnormals and lose NaN.
 uint widen_half(uint bits) {
     uint magnitude = bits & 0x7fffu;
-    uint wide = (magnitude << 13) + (magnitude >= 0x7c00u ? 0x70000000u : 0x38000000u);
-    if (magnitude < 0x400u) wide = floatBitsToUint(float(magnitude) * uintBitsToFloat(0x33800000u));
-    return wide | (bits & 0x8000u) << 16;
+    uint wide = (magnitude << 13) + mix(0x38000000u, 0x70000000u, magnitude >= 0x7c00u);
+    uint subnormal = floatBitsToUint(float(magnitude) * uintBitsToFloat(0x33800000u));
+    return mix(wide, subnormal, magnitude < 0x400u) | (bits & 0x8000u) << 16;
 }
 
 // Rounded once each, never fused.
@@ -161,34 +134,26 @@ uint lanes_running_sum(uint value) {
     return value;
 }
 
-#define PACK 8u
-// Arithmetic that gives the same bits everywhere. It mirrors gpusample/reference/exact.py.
-
 #define HUGE 1.0e+30f
 #define LARGEST_SCORE 9.9999994e+29f
-#define LARGEST_FLOAT 3.4028235e+38f
 #define LOG2_E 1.442695e+00f
 #define LN_2 6.931472e-01f
 #define SIGN 0x80000000u
-#define ALL_BITS 0xffffffffu
 #define INFINITY_BITS 0x7f800000u
-#define MINUS_INFINITY_BITS 0xff800000u
 #define SMALLEST_BITS 0x00800000u
 #define WIDE_ZERO uvec2(0u, 0u)
-#define WIDE_MOST uvec2(ALL_BITS, ALL_BITS)
 
-DEVICE uvec2 either_wide(bool first, uvec2 a, uvec2 b) { return uvec2(either(first, a.x, b.x), either(first, a.y, b.y)); }
+shared uvec2 partials[2u * MOST_SUBGROUPS];
+
 DEVICE uvec2 wide_max(uvec2 a, uvec2 b) { return wide_less(a, b) ? b : a; }
-DEVICE uvec2 wide_min(uvec2 a, uvec2 b) { return wide_less(a, b) ? a : b; }
+
 DEVICE uvec2 wide_not(uvec2 a) { return uvec2(~a.x, ~a.y); }
-DEVICE bool wide_equal(uvec2 a, uvec2 b) { return a.x == b.x && a.y == b.y; }
-DEVICE uvec2 wide_times(uvec2 a, uint factor) { return wide_add(wide_product(a.x, factor), uvec2(0u, a.y * factor)); }
-DEVICE uint wide_bit_length(uvec2 a) { return a.y != 0u ? 32u + bit_length(a.y) : bit_length(a.x); }
 
 // Shifts are below 64.
 DEVICE uvec2 wide_shifted(uint value, uint left) {
     return left >= 32u ? uvec2(0u, value << (left & 31u)) : uvec2(value << left, value >> 1 >> (31u - left));
 }
+
 DEVICE uint wide_bits_from(uvec2 a, uint bit) {
     return bit >= 32u ? a.y >> (bit & 31u) : a.x >> bit | a.y << 1 << (31u - bit);
 }
@@ -199,7 +164,6 @@ DEVICE float either_float(bool first, float a, float b) {
 }
 
 DEVICE bool is_nan(uint bits) { return bits << 1 > INFINITY_BITS << 1; }
-DEVICE bool is_finite(float score) { return abs(score) < HUGE; }
 
 // A logit as a score: NaN is -HUGE, nothing lies beyond HUGE, and subnormals are +0.
 DEVICE float sanitize(uint bits) {
@@ -213,39 +177,8 @@ DEVICE float limited(float value, float limit) {
     uint magnitude = min(bits & ~SIGN, floatBitsToUint(limit));
     return uintBitsToFloat(magnitude <= SMALLEST_BITS ? 0u : magnitude | (bits & SIGN));
 }
+
 DEVICE float saturate(float value) { return limited(value, LARGEST_SCORE); }
-DEVICE float bounded(float value) { return limited(value, LARGEST_FLOAT); }
-
-// Keys order as their scores do. A banned token's is 0.
-#define LOWEST_KEY 1u
-#define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
-DEVICE uint ordered(float value) {
-    uint bits = floatBitsToUint(value);
-    return bits ^ (uint(int(bits) >> 31) | SIGN);
-}
-DEVICE uint key_of(uint bits) {
-    float score = sanitize(bits);
-    return score == -HUGE ? 0u : ordered(score);
-}
-DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
-DEVICE float score_or_least(uint key) { return score_of(max(key, ordered(-HUGE))); }  // for a key that may be 0
-
-// A logit's order is ordered() of it as it stands, so that a range of keys is a range of orders. NaN is in none.
-#define ORDER_OF_ZEROS (SIGN - SMALLEST_BITS)  // the subnormals begin here
-DEVICE uint order_of(uint bits) { return ordered(uintBitsToFloat(bits)); }
-DEVICE bool counts_as_zero(uint order) { return order - ORDER_OF_ZEROS < 2u * SMALLEST_BITS; }
-
-// The least order whose key is at least this one.
-DEVICE uint least_order(uint key) {
-    if (counts_as_zero(key)) return key > SIGN ? SIGN + SMALLEST_BITS : ORDER_OF_ZEROS;
-    return key > INFINITE_KEY ? (INFINITY_BITS | SIGN) + 1u : max(key, ordered(-LARGEST_SCORE));
-}
-
-// key_of, for an order that is known to lie in such a range.
-DEVICE uint key_of_order(uint order) { return counts_as_zero(order) ? SIGN : min(order, INFINITE_KEY); }
-
-// A rank is the wide (~column, key): the larger one comes first.
-DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
 
 DEVICE float exact_exp2(float power) {
     power = min(max(power, -125.0f), 125.0f);
@@ -261,21 +194,8 @@ DEVICE float exact_exp2(float power) {
 
     return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
 }
+
 DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
-
-// For z <= 0. Less precise and never 0, but cheap enough for every token of a row.
-DEVICE float short_exp(float z) {
-    float power = max(mul(z, LOG2_E), -125.0f);
-    float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
-    float x = sub(power, sub(shifted, 12582912.0f));
-    float total = 9.582853e-03f;
-    total = add(mul(total, x), 5.5906426e-02f);
-    total = add(mul(total, x), 2.4024099e-01f);
-    total = add(mul(total, x), 6.931242e-01f);
-    total = add(mul(total, x), 1.0e+00f);
-
-    return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
-}
 
 // ln(2^exponent * (1 + x))
 DEVICE float log_of_split(float exponent, float x) {
@@ -291,10 +211,13 @@ DEVICE float log_of_split(float exponent, float x) {
 
     return add(mul(exponent, LN_2), mul(x, total));
 }
+
 DEVICE int exponent_of(float value) { return int(floatBitsToUint(value) - 0x3f3504f3u) >> 23; }
+
 DEVICE float fraction_of(float value) {
     return sub(uintBitsToFloat(floatBitsToUint(value) - (uint(exponent_of(value)) << 23)), 1.0f);
 }
+
 DEVICE float exact_log(float value) {
     return either_float(value > 0.0f, log_of_split(float(exponent_of(value)), fraction_of(value)), -HUGE);
 }
@@ -320,19 +243,11 @@ DEVICE uvec2 to_fixed(float value) {
     if (shift >= 0) return wide_shifted(mantissa, uint(shift) & 31u);
     return uvec2(((mantissa >> min(uint(-shift - 1), 31u)) + 1u) >> 1, 0u);
 }
+
 DEVICE float to_float(uvec2 wide) {
     float low = add(mul(float(wide_bits_from(wide, 24u) & 0xffffffu), 16777216.0f), float(wide.x & 0xffffffu));
     return add(mul(float(wide.y >> 16), 2.8147498e+14f), low);
 }
-DEVICE float from_fixed(uvec2 mass) { return mul(to_float(mass), 9.094947e-13f); }
-// Philox4x32-10, and the uniforms and Gumbel noise made from it. It mirrors gpusample/reference/noise.py.
-
-#define STREAM_DRAW 0u
-#define STREAM_XTC 1u
-#define STREAM_ACCEPT 2u
-#define STREAM_RESIDUAL 3u
-#define LEAST_NOISE -3.9f
-#define MOST_NOISE 45.2f
 
 DEVICE uvec4 philox_round(uvec4 counter, uvec2 key, uint turn) {
     uvec2 left = wide_product(counter.x, 3528531795u);
@@ -356,13 +271,6 @@ DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
     return counter;
 }
 
-DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : quad.y) : (i == 2u ? quad.z : quad.w); }
-
-// The same for an index that is not a constant.
-DEVICE uint pick_word(uvec4 quad, uint i) {
-    return either_if_any(i & 2u, either_if_any(i & 1u, quad.w, quad.z), either_if_any(i & 1u, quad.y, quad.x));
-}
-
 DEVICE float to_uniform(uvec2 bits) {
     return min(mul(add(to_float(bits), 0.5f), 5.421011e-20f), 9.9999994e-01f);
 }
@@ -374,77 +282,19 @@ DEVICE float gumbel(uvec2 bits) {
     return -exact_log(-log_of_split(exponent, either_float(small, -u, fraction_of(rest))));
 }
 
-// The noise is at most -ln(u), so at most LN_2 * (32 - noise_depth(the high word)).
-DEVICE float noise_depth(uint word) { return rough_log2(float(word) + 1.1641532e-10f); }
-
-struct Dice { uvec2 seed; uint position; uint stream; };
-
-DEVICE uvec4 roll(Dice dice, uint quad, uint word) {
-    return philox(uvec4(quad, word, dice.position, dice.stream), dice.seed);
-}
-
-DEVICE uvec2 noise_bits(Dice dice, uint token) {
-    return uvec2(pick_word(roll(dice, token >> 2, 1u), token), pick_word(roll(dice, token >> 2, 0u), token));
-}
-
-struct HighWords { uint word[PACK + 4u]; };
-
-// The high words of a pack's tokens.
-DEVICE HighWords high_words(Dice dice, uint first_token) {
-    HighWords high;
-    uint skew = first_token & 3u;
-    UNROLL for (uint i = 0u; i < 3u; i++) {
-        uvec4 quad = uvec4(0u, 0u, 0u, 0u);
-        if (i < 2u || skew != 0u) quad = roll(dice, (first_token >> 2) + i, 0u);
-        UNROLL for (uint j = 0u; j < 4u; j++) high.word[4u * i + j] = word_of(quad, j);
-    }
-    if (skew != 0u) {
-        UNROLL for (uint i = 0u; i < PACK; i++)
-            high.word[i] = skew == 1u ? high.word[i + 1u] : skew == 2u ? high.word[i + 2u] : high.word[i + 3u];
-    }
-    return high;
-}
-// Collectives. Every thread of a team, the workgroup or one subgroup, calls one and gets its result. A
-// workgroup's holds one barrier: calls alternate between two halves of `partials`, so none needs a second.
-
-SHARED uvec2 partials[2u * MOST_SUBGROUPS];
-uint partials_at;
-
-DEVICE void open_workgroup() { partials_at = 0u; }
+uint partials_at = 0u;
 
 DEVICE uvec2 from_limbs(uint low, uint middle, uint high) {
     return wide_add(uvec2(low, high), uvec2(middle << 16, middle >> 16));
 }
+
 DEVICE uvec2 subgroup_sum(uvec2 wide) {
     return from_limbs(lanes_sum(wide.x & 0xffffu), lanes_sum(wide.x >> 16), lanes_sum(wide.y));
 }
+
 DEVICE uvec2 subgroup_max(uvec2 wide) {
     uint high = lanes_max(wide.y);
     return uvec2(lanes_max(wide.y == high ? wide.x : 0u), high);
-}
-DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b.y)); }
-DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(lanes_max(pair.x), lanes_max(pair.y)); }
-
-// Pairs of floats travel as their bits. Their sums depend on the order, so they serve for bounds only.
-DEVICE uvec2 floats(float a, float b) { return uvec2(floatBitsToUint(a), floatBitsToUint(b)); }
-DEVICE uvec2 add_floats(uvec2 a, uvec2 b) {
-    return floats(uintBitsToFloat(a.x) + uintBitsToFloat(b.x), uintBitsToFloat(a.y) + uintBitsToFloat(b.y));
-}
-DEVICE uvec2 subgroup_sum_floats(uvec2 pair) {
-    return floats(lanes_sum(uintBitsToFloat(pair.x)), lanes_sum(uintBitsToFloat(pair.y)));
-}
-
-DEVICE uvec2 workgroup_sum(uvec2 value) {
-    partials_at ^= MOST_SUBGROUPS;
-    value = subgroup_sum(value);
-    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
-    barrier();
-    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-            value = wide_add(value, partials[partials_at + i]);
-    }
-    return subgroup_sum(value);
 }
 
 DEVICE uvec2 workgroup_max(uvec2 value) {
@@ -454,36 +304,10 @@ DEVICE uvec2 workgroup_max(uvec2 value) {
     barrier();
     value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
             value = wide_max(value, partials[partials_at + i]);
     }
     return subgroup_max(value);
-}
-
-DEVICE uvec2 workgroup_max_each(uvec2 value) {
-    partials_at ^= MOST_SUBGROUPS;
-    value = subgroup_max_each(value);
-    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
-    barrier();
-    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-            value = max_each(value, partials[partials_at + i]);
-    }
-    return subgroup_max_each(value);
-}
-
-DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
-    partials_at ^= MOST_SUBGROUPS;
-    value = subgroup_sum_floats(value);
-    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
-    barrier();
-    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-            value = add_floats(value, partials[partials_at + i]);
-    }
-    return subgroup_sum_floats(value);
 }
 
 struct Scan { uvec2 ahead; uvec2 total; };
@@ -513,7 +337,7 @@ DEVICE Scan workgroup_scan(uvec2 value, bool light) {
     uvec2 total = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
     uvec2 earlier = lane_id() < subgroup_id() ? total : WIDE_ZERO;
     if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width()) {
+        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width()) {
             total = wide_add(total, partials[partials_at + i]);
             if (i < subgroup_id()) earlier = wide_add(earlier, partials[partials_at + i]);
         }
@@ -523,248 +347,30 @@ DEVICE Scan workgroup_scan(uvec2 value, bool light) {
     return scan;
 }
 
-// A scan's `ahead`, at a third of the work where one word holds the sum.
-DEVICE uint workgroup_count_ahead(uint count) {
-    partials_at ^= MOST_SUBGROUPS;
-    uint through = lanes_running_sum(count);
-    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()].x = through;
-    barrier();
-    uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
-    if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
-            earlier += partials[partials_at + i].x;
-    }
-    return lanes_sum(earlier) + through - count;
-}
-// The row that a workgroup serves: grid y is the sequence, and z the position among its drafts.
-
-#define OPTION_FLOAT16 1u
-#define OPTION_BFLOAT16 2u
-#define OPTION_RACE 4u
-#define OPTION_MASK_WORDS 8u
-#define OPTION_MASK_BYTES 16u
-#define OPTION_WIDE_TOKENS 32u
-#define OPTION_DRAFT_PROBS 64u
-#define OPTION_PUBLISH 128u
-#define OPTION_PUSH 256u
-#define OPTION_MEASURED 512u
-#define OPTION_SORTED 1024u
-#define OPTION_SUMMARY 2048u
-#define OPTION_LOGPROBS 4096u
-#define OPTION_SCOUTED 8192u
-#define OPTION_SCORES 16384u
-#define OPTION_CLEAR 32768u
-#define OPTION_SEARCH 65536u
-#define OPTION_RESCORED 131072u
-#define OPTION_PACK_MAXIMA 262144u
-#define SUMMARY_TOKEN 0u
-#define SUMMARY_STATUS 1u
-#define SUMMARY_PASSED 2u
-#define SUMMARY_HOLDING 3u
-#define SUMMARY_LOOSE 4u
-#define SUMMARY_WINNER_KEY 5u
-#define SUMMARY_BEST 6u
-#define SUMMARY_SCALE 7u
-#define SUMMARY_TOTAL 8u
-#define SUMMARY_FIRST_ID 9u
-#define SUMMARY_FIRST_KEY 10u
-#define SUMMARY_LAST_ID 11u
-#define SUMMARY_LAST_KEY 12u
-#define FLAG_LIVE 1u
-#define FLAG_GUIDED 2u
-#define FLAG_ROUNDED 4u
-#define FLAG_COMPOUNDS 8u
-#define FLAG_REPETITION_SEES_PROMPT 16u
-#define FLAG_FREQUENCY_SEES_PROMPT 32u
-#define FLAG_SEARCHES 64u
-#define FLAG_RACES 128u
-#define FLAG_NUCLEUS 256u
-#define FLAG_BOUNDED 512u
-#define FLAG_MIN_P_BOUNDS 1024u
-#define FLAG_MIN_P_AFTER_TEMPERATURE 2048u
-#define FLAG_RAW_LOGPROBS 4096u
-#define FLAG_PROCESSED_LOGPROBS 8192u
-#define STATUS_OK 0u
-#define STATUS_EMPTY 1u
-#define STATUS_NAN 2u
-#define STATUS_STOP 4u
-#define STATUS_FULL 8u
-#define MAXIMA_AT 32u
-#define PREPARE_WORKGROUP 128u
-#define RECORD_WORDS 96u
-#define CHAIN_AT 64u
-#define HASH_MULTIPLIER 2654435761u
-#define FIELD_LENGTH 0u
-#define row_length progress.x
-#define FIELD_STOPPED 1u
-#define row_stopped progress.y
-#define FIELD_REWOUND 2u
-#define row_rewound progress.z
-#define FIELD_TALLIED 3u
-#define row_tallied progress.w
-#define row_prompt_length record[veil + 4u]
-#define row_capacity record[veil + 5u]
-#define row_seed_low record[veil + 6u]
-#define row_seed_high record[veil + 7u]
-#define row_flags record[veil + 8u]
-#define row_logprobs record[veil + 9u]
-#define row_first_count record[veil + 10u]
-#define row_usual_stages record[veil + 11u]
-#define row_stops_at record[veil + 12u]
-#define row_stop_count record[veil + 13u]
-#define row_breakers_at record[veil + 14u]
-#define row_breaker_count record[veil + 15u]
-#define row_words_at record[veil + 16u]
-#define row_word_count record[veil + 17u]
-#define row_allowed_at record[veil + 18u]
-#define row_touched_at record[veil + 19u]
-#define row_tally_at record[veil + 20u]
-#define row_tally_bits record[veil + 21u]
-#define row_fixed_entries record[veil + 22u]
-#define row_roster_at record[veil + 23u]
-#define row_history_at record[veil + 24u]
-#define row_mass_scale uintBitsToFloat(record[veil + 25u])
-#define row_guidance uintBitsToFloat(record[veil + 26u])
-#define row_repetition uintBitsToFloat(record[veil + 27u])
-#define row_inverse_repetition uintBitsToFloat(record[veil + 28u])
-#define row_log2_repetition uintBitsToFloat(record[veil + 29u])
-#define row_frequency uintBitsToFloat(record[veil + 30u])
-#define row_presence uintBitsToFloat(record[veil + 31u])
-#define row_penalty_window record[veil + 32u]
-#define row_dry_multiplier uintBitsToFloat(record[veil + 33u])
-#define row_log2_dry_base uintBitsToFloat(record[veil + 34u])
-#define row_dry_allowed record[veil + 35u]
-#define row_dry_window record[veil + 36u]
-#define row_ngram record[veil + 37u]
-#define row_min_tokens record[veil + 38u]
-#define row_scale uintBitsToFloat(record[veil + 39u])
-#define row_temperature uintBitsToFloat(record[veil + 40u])
-#define row_dynatemp_low uintBitsToFloat(record[veil + 41u])
-#define row_dynatemp_span uintBitsToFloat(record[veil + 42u])
-#define row_dynatemp_exponent uintBitsToFloat(record[veil + 43u])
-#define row_sigmas uintBitsToFloat(record[veil + 44u])
-#define row_top_k record[veil + 45u]
-#define row_top_p record[veil + 46u]
-#define row_log_min_p uintBitsToFloat(record[veil + 47u])
-#define row_typical_p record[veil + 48u]
-#define row_epsilon uintBitsToFloat(record[veil + 49u])
-#define row_eta uintBitsToFloat(record[veil + 50u])
-#define row_sqrt_eta uintBitsToFloat(record[veil + 51u])
-#define row_xtc_probability uintBitsToFloat(record[veil + 52u])
-#define row_xtc_threshold uintBitsToFloat(record[veil + 53u])
-#define row_min_keep record[veil + 54u]
-#define NO_TOKEN ALL_BITS
-
-SHARED uint record[RECORD_WORDS];
-uint block;  // where the sequence begins in `state`
-// Always 0. A loop with many rare branches sets it from its own data, so that the compiler does not
-// compute every branch's operands ahead of the loop.
-uint veil;
-bool holding;  // min_tokens bans the stop tokens
-uvec4 progress;  // the fields that kernels change
-
-DEVICE bool has_option(uint bits) { return (options & (bits & ~ABSENT)) != 0u; }
-DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
-DEVICE uint draft_index() { return group_z(); }
-DEVICE uint logit_row() { return group_y() * positions + group_z(); }
-DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
-
-// Sorted rows lie in scratch, two ranks to a quad.
-DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at() + run_at >> 1) + i); }
-
-// Where each tile's mass lies, in a row's scratch, once the row is sorted.
-DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
-
-// A quad for each chunk: the best key of each of its packs.
-DEVICE bool has_pack_maxima() { return FULL == 0u && has_option(OPTION_PACK_MAXIMA); }
-DEVICE uint pack_maxima_quad(uint chunk) { return (scratch_at() + MAXIMA_AT + chunks >> 2) + chunk; }
-
-// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
-DEVICE uint find_row() {
-    veil = 0u;
-    block = blocks[blocks_at + group_y()];
-    return state[block + min(thread_id(), RECORD_WORDS - 1u)];
+DEVICE void answer(INOUT(uint) at, uint word) {
+    answers[at] = word;
+    at += WORKGROUP_SIZE;
 }
 
-// Needs a barrier after it, before any use of the row_ fields.
-DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
-}
-
-DEVICE void open_row() {
-    share_record(find_row());
-    barrier();
-}
-
-DEVICE void await_progress() {
-    await_previous();
-    progress = state_quads[(block >> 2) + unforeseen_zero()];
-}
-
-DEVICE uint history_length() { return row_length + draft_index(); }
-DEVICE uint row_position() { return history_length() - row_prompt_length; }
-
-DEVICE Dice row_dice(uint stream) {
-    Dice dice;
-    dice.seed = uvec2(row_seed_low, row_seed_high);
-    dice.position = row_position();
-    dice.stream = stream;
-    return dice;
-}
-DEVICE float coin(uint stream) { return to_uniform(noise_bits(row_dice(stream), 0u)); }
-
-// Entry i of the row's `tokens`, as a signed wide.
-DEVICE uvec2 given_integer(uint i) {
-    uint at = tokens_at + group_y() * tokens_stride + i;
-    if (has_option(OPTION_WIDE_TOKENS)) return uvec2(tokens[2u * at], tokens[2u * at + 1u]);
-    return uvec2(tokens[at], uint(int(tokens[at]) >> 31));
-}
-DEVICE uint given_token(uint i) {
-    uvec2 given = given_integer(i);
-    return given.y == 0u && given.x < SIGN ? given.x : NO_TOKEN;
-}
-
-// Whether a sorted list in the block holds a token.
-DEVICE bool is_listed(uint token, uint list_at, uint count) {
-    bool listed = false;
-    [[dont_unroll]] for (uint low = 0u, high = count; low < high && !listed;) {
-        uint middle = (low + high) >> 1, member = state[block + list_at + middle];
-        listed = member == token;
-        if (member < token) low = middle + 1u; else high = middle;
-    }
-    return listed;
-}
-DEVICE bool is_stop(uint token) { return is_listed(token, row_stops_at, row_stop_count); }
-// Applies the arithmetic and the collectives to a pair of words per thread. gpusample/selftest.py knows
-// the answers.
-
-uint answers;
-
-DEVICE void answer(uint word) {
-    results[answers * WORKGROUP_SIZE + thread_id()] = word;
-    answers++;
-}
-DEVICE void answer_float(float value) { answer(floatBitsToUint(value)); }
+DEVICE void answer_float(INOUT(uint) at, float value) { answer(at, floatBitsToUint(value)); }
 
 DEVICE void run() {
     await_previous();
-    open_workgroup();
-    answers = 0u;
-    uvec2 given = uvec2(tokens[thread_id()], tokens[WORKGROUP_SIZE + thread_id()]);
+    uint at = thread_id();
+    uvec2 given = uvec2(questions[thread_id()], questions[WORKGROUP_SIZE + thread_id()]);
     float u = to_uniform(given), score = sanitize(given.y), z = mul(u, -40.0f);
-    answer(philox(uvec4(given.x, given.y, 1u, 2u), given).x);
-    answer_float(gumbel(given));
-    answer_float(exact_exp(z));
-    answer(to_fixed(exact_exp(z)).x);
-    answer_float(reciprocal(u));
-    answer_float(exact_sqrt(u));
-    answer_float(saturate(mul(score, sanitize(given.x))));
-    answer_float(sanitize(widen_half(given.x & 0xffffu)));
-    answer_float(sanitize(floatBitsToUint(max(uintBitsToFloat(is_nan(given.y) ? 0u : given.y), -HUGE))));
-    answer(workgroup_scan(uvec2(given.x, given.y >> 12), false).ahead.y);
-    answer(workgroup_max(uvec2(given.x, given.y >> 28)).x);
+    answer(at, philox(uvec4(given.x, given.y, 1u, 2u), given).x);
+    answer_float(at, gumbel(given));
+    answer_float(at, exact_exp(z));
+    answer(at, to_fixed(exact_exp(z)).x);
+    answer_float(at, reciprocal(u));
+    answer_float(at, exact_sqrt(u));
+    answer_float(at, saturate(mul(score, sanitize(given.x))));
+    answer_float(at, sanitize(widen_half(given.x & 0xffffu)));
+    answer_float(at, sanitize(floatBitsToUint(max(uintBitsToFloat(is_nan(given.y) ? 0u : given.y), -HUGE))));
+    answer(at, workgroup_scan(uvec2(given.x, given.y >> 12), false).ahead.y);
+    answer(at, workgroup_max(uvec2(given.x, given.y >> 28)).x);
 }
-
 
 void main() {
     run();

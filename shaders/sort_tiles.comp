@@ -4,45 +4,27 @@
 #extension GL_EXT_control_flow_attributes : require
 
 layout(constant_id = 0) const uint WORKGROUP_SIZE = 256u;
-layout(constant_id = 1) const uint CAPACITY = 256u;
-layout(constant_id = 2) const uint DTYPE = 0u;
-layout(constant_id = 3) const uint FULL = 0u;
-layout(constant_id = 4) const uint RACE = 0u;
-layout(constant_id = 5) const uint ABSENT = 0u;
-layout(constant_id = 6) const uint RESIDENT_GROUPS = 0u;
-layout(constant_id = 7) const uint COUNTS_LOOPS = 0u;
+layout(constant_id = 1) const uint CAPACITY = 1024u;
+layout(constant_id = 2) const uint COUNTS_LOOPS = 0u;
 layout(local_size_x_id = 0) in;
 
-layout(binding = 0) readonly buffer logits_by_word { uint logits[]; };
-layout(binding = 0) readonly buffer logits_by_quad { uvec4 logits_quads[]; };
-layout(binding = 1) readonly buffer unconditional_by_word { uint unconditional[]; };
-layout(binding = 1) readonly buffer unconditional_by_quad { uvec4 unconditional_quads[]; };
-layout(binding = 2) readonly buffer mask_by_word { uint mask[]; };
-layout(binding = 2) readonly buffer mask_by_quad { uvec4 mask_quads[]; };
-layout(binding = 3) readonly buffer tokens_by_word { uint tokens[]; };
-layout(binding = 3) readonly buffer tokens_by_quad { uvec4 tokens_quads[]; };
-layout(binding = 4) readonly buffer draft_probs_by_word { uint draft_probs[]; };
-layout(binding = 4) readonly buffer draft_probs_by_quad { uvec4 draft_probs_quads[]; };
-layout(binding = 5) readonly buffer blocks_by_word { uint blocks[]; };
-layout(binding = 5) readonly buffer blocks_by_quad { uvec4 blocks_quads[]; };
-layout(binding = 6) buffer state_by_word { uint state[]; };
-layout(binding = 6) buffer state_by_quad { uvec4 state_quads[]; };
-layout(binding = 7) buffer scratch_by_word { uint scratch[]; };
-layout(binding = 7) buffer scratch_by_quad { uvec4 scratch_quads[]; };
-layout(binding = 7) buffer scratch_by_pair { uvec2 scratch_pairs[]; };
-layout(binding = 8) buffer results_by_word { uint results[]; };
-layout(binding = 8) buffer results_by_quad { uvec4 results_quads[]; };
-layout(binding = 9) buffer expanded_by_word { uint expanded[]; };
-layout(binding = 9) buffer expanded_by_quad { uvec4 expanded_quads[]; };
-layout(binding = 10) buffer loop_report { uint loops_were_cut; };
-layout(push_constant) uniform Scalars {
-    uint vocab, vocab_start, positions, options, action, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, tokens_width, draft_probs_at, draft_probs_stride, first_row, status_at, counts_at, logprobs_at, top_n, chunks, chunk_shift, most_loose, scratch_stride, nans_at, raw_at, marks_at, sorted_at, merged_at, run_length;
-};
+layout(binding = 0) readonly buffer logits_as_uint { uint logits[]; };
+layout(binding = 0) readonly buffer logits_as_uvec4 { uvec4 logits_quads[]; };
+layout(binding = 1) readonly buffer unconditional_as_uint { uint unconditional[]; };
+layout(binding = 2) readonly buffer mask_as_uint { uint mask[]; };
+layout(binding = 3) readonly buffer tokens_as_uint { uint tokens[]; };
+layout(binding = 4) readonly buffer blocks_as_uint { uint blocks[]; };
+layout(binding = 5) readonly buffer state_as_uint { uint state[]; };
+layout(binding = 5) readonly buffer state_as_uvec4 { uvec4 state_quads[]; };
+layout(binding = 6) buffer scratch_as_uint { uint scratch[]; };
+layout(binding = 6) buffer scratch_as_uvec4 { uvec4 scratch_quads[]; };
+layout(binding = 7) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
+layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, chunks, scratch_stride, matches_at, sorted_at; };
 
 #define DEVICE
-#define SHARED shared
 #define INOUT(type) inout type
 #define UNROLL [[unroll]]
+#define ROLLED [[dont_unroll]]
 #define MOST_SUBGROUPS (WORKGROUP_SIZE / 4u)
 
 // Threads are numbered by subgroup and lane, since Vulkan does not tie those to local ids. The width
@@ -69,20 +51,19 @@ void buffer_barrier() {
 void refresh_cache() {}
 void await_previous() {}
 void release_next() {}
-void mirror_word(uint at, uint value) {}
+void demand_next() { next_is_demanded = 1u; }
+#define write_if_bound(buffer, at, value)
 
 // What cuda.jinja needs for speed, and explains.
 uint unforeseen_zero() { return 0u; }
 uint either(bool first, uint a, uint b) { return mix(b, a, first); }
 uint either_if_any(uint bits, uint a, uint b) { return mix(b, a, bits != 0u); }
-uvec4 streamed(uvec4 quad) { return quad; }
-uvec2 scratch_pair(uint at) { return scratch_pairs[at]; }
-uint scratch_if(bool wanted, uint at, uint offset) { return either(wanted, scratch[either(wanted, at + offset, 0u)], 0u); }
-void start_afresh() {}
+#define read_in_place(word) (word)
+#define streamed(quad) (quad)
 
-uint logits_half(uint at) { return logits[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
-uint unconditional_half(uint at) { return unconditional[at >> 1] >> (at & 1u) * 16u & 0xffffu; }
-uint mask_byte(uint at) { return mask[at >> 2] >> (at & 3u) * 8u & 0xffu; }
+#define half_at(buffer, at) (buffer[(at) >> 1] >> ((at) & 1u) * 16u & 0xffffu)
+#define byte_at(buffer, at) (buffer[(at) >> 2] >> ((at) & 3u) * 8u & 0xffu)
+#define word_if(wanted, buffer, at, offset) mix(0u, buffer[mix(0u, (at) + (offset), wanted)], wanted)
 
 uint bit_length(uint value) { return uint(findMSB(value) + 1); }
 uint bit_count(uint value) { return uint(bitCount(value)); }
@@ -91,9 +72,9 @@ uint lowest_bit(uint value) { return uint(findLSB(value)); }
 // By hand, since unpackHalf2x16 may flush subnormals and lose NaN.
 uint widen_half(uint bits) {
     uint magnitude = bits & 0x7fffu;
-    uint wide = (magnitude << 13) + (magnitude >= 0x7c00u ? 0x70000000u : 0x38000000u);
-    if (magnitude < 0x400u) wide = floatBitsToUint(float(magnitude) * uintBitsToFloat(0x33800000u));
-    return wide | (bits & 0x8000u) << 16;
+    uint wide = (magnitude << 13) + mix(0x38000000u, 0x70000000u, magnitude >= 0x7c00u);
+    uint subnormal = floatBitsToUint(float(magnitude) * uintBitsToFloat(0x33800000u));
+    return mix(wide, subnormal, magnitude < 0x400u) | (bits & 0x8000u) << 16;
 }
 
 // Rounded once each, never fused.
@@ -161,38 +142,60 @@ uint lanes_running_sum(uint value) {
     return value;
 }
 
-#define PACKS 1u
 #define PACK 8u
-// Arithmetic that gives the same bits everywhere. It mirrors gpusample/reference/exact.py.
-
 #define HUGE 1.0e+30f
 #define LARGEST_SCORE 9.9999994e+29f
 #define LARGEST_FLOAT 3.4028235e+38f
-#define LOG2_E 1.442695e+00f
-#define LN_2 6.931472e-01f
 #define SIGN 0x80000000u
 #define ALL_BITS 0xffffffffu
 #define INFINITY_BITS 0x7f800000u
 #define MINUS_INFINITY_BITS 0xff800000u
 #define SMALLEST_BITS 0x00800000u
-#define WIDE_ZERO uvec2(0u, 0u)
-#define WIDE_MOST uvec2(ALL_BITS, ALL_BITS)
+#define OPTION_FLOAT16 1u
+#define OPTION_BFLOAT16 2u
+#define OPTION_MASK_WORDS 4u
+#define OPTION_MASK_BYTES 8u
+#define OPTION_WIDE_TOKENS 16u
+#define FLAG_GUIDED 2u
+#define FLAG_ROUNDED 4u
+#define FLAG_COMPOUNDS 8u
+#define FLAG_REPETITION_SEES_PROMPT 16u
+#define FLAG_FREQUENCY_SEES_PROMPT 32u
+#define FLAG_SEARCHES 64u
+#define RECORD_WORDS 96u
+#define row_prompt_length record[4u]
+#define row_flags record[8u]
+#define row_stops_at record[13u]
+#define row_stop_count record[14u]
+#define row_allowed_at record[19u]
+#define row_counted_bitmap_at record[20u]
+#define row_counts_at record[21u]
+#define row_count_bits record[22u]
+#define row_history_at record[25u]
+#define row_guidance uintBitsToFloat(read_in_place(record[42u]))
+#define row_repetition uintBitsToFloat(read_in_place(record[43u]))
+#define row_inverse_repetition uintBitsToFloat(read_in_place(record[44u]))
+#define row_log2_repetition uintBitsToFloat(read_in_place(record[45u]))
+#define row_frequency uintBitsToFloat(read_in_place(record[46u]))
+#define row_presence uintBitsToFloat(read_in_place(record[47u]))
+#define row_penalty_window read_in_place(record[48u])
+#define row_dry_multiplier uintBitsToFloat(read_in_place(record[49u]))
+#define row_log2_dry_base uintBitsToFloat(read_in_place(record[50u]))
+#define row_dry_allowed read_in_place(record[51u])
+#define row_min_tokens read_in_place(record[54u])
+#define NO_TOKEN ALL_BITS
+#define HASH_MULTIPLIER 2654435761u
+#define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
+#define MATCHES_HEAD 4u
+#define MATCH_BITS 10u
+#define MATCH_BAN ((1u << MATCH_BITS) - 1u)
+#define PACKS 1u
+#define HELD (PACKS * PACK)
+
+shared uint record[RECORD_WORDS];
+shared uvec2 tile[CAPACITY];
 
 DEVICE uvec2 either_wide(bool first, uvec2 a, uvec2 b) { return uvec2(either(first, a.x, b.x), either(first, a.y, b.y)); }
-DEVICE uvec2 wide_max(uvec2 a, uvec2 b) { return wide_less(a, b) ? b : a; }
-DEVICE uvec2 wide_min(uvec2 a, uvec2 b) { return wide_less(a, b) ? a : b; }
-DEVICE uvec2 wide_not(uvec2 a) { return uvec2(~a.x, ~a.y); }
-DEVICE bool wide_equal(uvec2 a, uvec2 b) { return a.x == b.x && a.y == b.y; }
-DEVICE uvec2 wide_times(uvec2 a, uint factor) { return wide_add(wide_product(a.x, factor), uvec2(0u, a.y * factor)); }
-DEVICE uint wide_bit_length(uvec2 a) { return a.y != 0u ? 32u + bit_length(a.y) : bit_length(a.x); }
-
-// Shifts are below 64.
-DEVICE uvec2 wide_shifted(uint value, uint left) {
-    return left >= 32u ? uvec2(0u, value << (left & 31u)) : uvec2(value << left, value >> 1 >> (31u - left));
-}
-DEVICE uint wide_bits_from(uvec2 a, uint bit) {
-    return bit >= 32u ? a.y >> (bit & 31u) : a.x >> bit | a.y << 1 << (31u - bit);
-}
 
 // Computing both sides costs less than a branch.
 DEVICE float either_float(bool first, float a, float b) {
@@ -200,6 +203,7 @@ DEVICE float either_float(bool first, float a, float b) {
 }
 
 DEVICE bool is_nan(uint bits) { return bits << 1 > INFINITY_BITS << 1; }
+
 DEVICE bool is_finite(float score) { return abs(score) < HUGE; }
 
 // A logit as a score: NaN is -HUGE, nothing lies beyond HUGE, and subnormals are +0.
@@ -214,39 +218,10 @@ DEVICE float limited(float value, float limit) {
     uint magnitude = min(bits & ~SIGN, floatBitsToUint(limit));
     return uintBitsToFloat(magnitude <= SMALLEST_BITS ? 0u : magnitude | (bits & SIGN));
 }
+
 DEVICE float saturate(float value) { return limited(value, LARGEST_SCORE); }
+
 DEVICE float bounded(float value) { return limited(value, LARGEST_FLOAT); }
-
-// Keys order as their scores do. A banned token's is 0.
-#define LOWEST_KEY 1u
-#define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
-DEVICE uint ordered(float value) {
-    uint bits = floatBitsToUint(value);
-    return bits ^ (uint(int(bits) >> 31) | SIGN);
-}
-DEVICE uint key_of(uint bits) {
-    float score = sanitize(bits);
-    return score == -HUGE ? 0u : ordered(score);
-}
-DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
-DEVICE float score_or_least(uint key) { return score_of(max(key, ordered(-HUGE))); }  // for a key that may be 0
-
-// A logit's order is ordered() of it as it stands, so that a range of keys is a range of orders. NaN is in none.
-#define ORDER_OF_ZEROS (SIGN - SMALLEST_BITS)  // the subnormals begin here
-DEVICE uint order_of(uint bits) { return ordered(uintBitsToFloat(bits)); }
-DEVICE bool counts_as_zero(uint order) { return order - ORDER_OF_ZEROS < 2u * SMALLEST_BITS; }
-
-// The least order whose key is at least this one.
-DEVICE uint least_order(uint key) {
-    if (counts_as_zero(key)) return key > SIGN ? SIGN + SMALLEST_BITS : ORDER_OF_ZEROS;
-    return key > INFINITE_KEY ? (INFINITY_BITS | SIGN) + 1u : max(key, ordered(-LARGEST_SCORE));
-}
-
-// key_of, for an order that is known to lie in such a range.
-DEVICE uint key_of_order(uint order) { return counts_as_zero(order) ? SIGN : min(order, INFINITE_KEY); }
-
-// A rank is the wide (~column, key): the larger one comes first.
-DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
 
 DEVICE float exact_exp2(float power) {
     power = min(max(power, -125.0f), 125.0f);
@@ -262,582 +237,150 @@ DEVICE float exact_exp2(float power) {
 
     return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
 }
-DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
-// For z <= 0. Less precise and never 0, but cheap enough for every token of a row.
-DEVICE float short_exp(float z) {
-    float power = max(mul(z, LOG2_E), -125.0f);
-    float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
-    float x = sub(power, sub(shifted, 12582912.0f));
-    float total = 9.582853e-03f;
-    total = add(mul(total, x), 5.5906426e-02f);
-    total = add(mul(total, x), 2.4024099e-01f);
-    total = add(mul(total, x), 6.931242e-01f);
-    total = add(mul(total, x), 1.0e+00f);
-
-    return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
+DEVICE uint ordered(float value) {
+    uint bits = floatBitsToUint(value);
+    return bits ^ (uint(int(bits) >> 31) | SIGN);
 }
 
-// ln(2^exponent * (1 + x))
-DEVICE float log_of_split(float exponent, float x) {
-    float total = 9.0042025e-02f;
-    total = add(mul(total, x), -1.4257795e-01f);
-    total = add(mul(total, x), 1.480646e-01f);
-    total = add(mul(total, x), -1.6575047e-01f);
-    total = add(mul(total, x), 1.9973105e-01f);
-    total = add(mul(total, x), -2.500161e-01f);
-    total = add(mul(total, x), 3.333366e-01f);
-    total = add(mul(total, x), -4.9999994e-01f);
-    total = add(mul(total, x), 1.0e+00f);
-
-    return add(mul(exponent, LN_2), mul(x, total));
-}
-DEVICE int exponent_of(float value) { return int(floatBitsToUint(value) - 0x3f3504f3u) >> 23; }
-DEVICE float fraction_of(float value) {
-    return sub(uintBitsToFloat(floatBitsToUint(value) - (uint(exponent_of(value)) << 23)), 1.0f);
-}
-DEVICE float exact_log(float value) {
-    return either_float(value > 0.0f, log_of_split(float(exponent_of(value)), fraction_of(value)), -HUGE);
+DEVICE uint key_of(uint bits) {
+    float score = sanitize(bits);
+    return score == -HUGE ? 0u : ordered(score);
 }
 
-DEVICE float reciprocal(float value) {
-    float guess = uintBitsToFloat(0x7ef311c7u - floatBitsToUint(value));
-    UNROLL for (uint i = 0u; i < 4u; i++) guess = add(guess, mul(guess, sub(1.0f, mul(value, guess))));
-    return guess;
-}
-
-DEVICE float exact_sqrt(float value) {
-    float guess = uintBitsToFloat(0x5f3759dfu - (floatBitsToUint(value) >> 1));
-    UNROLL for (uint i = 0u; i < 3u; i++)
-        guess = add(guess, mul(mul(0.5f, guess), sub(1.0f, mul(mul(value, guess), guess))));
-    return mul(value, guess);
-}
-
-// A value from 0 to 2^14 as an integer mass, whose sums do not depend on their order.
-DEVICE uvec2 to_fixed(float value) {
-    uint bits = floatBitsToUint(value) & ~SIGN;
-    uint mantissa = (bits & 0x7fffffu) | SMALLEST_BITS;
-    int shift = int(bits >> 23) - 110;
-    if (shift >= 0) return wide_shifted(mantissa, uint(shift) & 31u);
-    return uvec2(((mantissa >> min(uint(-shift - 1), 31u)) + 1u) >> 1, 0u);
-}
-DEVICE float to_float(uvec2 wide) {
-    float low = add(mul(float(wide_bits_from(wide, 24u) & 0xffffffu), 16777216.0f), float(wide.x & 0xffffffu));
-    return add(mul(float(wide.y >> 16), 2.8147498e+14f), low);
-}
-DEVICE float from_fixed(uvec2 mass) { return mul(to_float(mass), 9.094947e-13f); }
-// Philox4x32-10, and the uniforms and Gumbel noise made from it. It mirrors gpusample/reference/noise.py.
-
-#define STREAM_DRAW 0u
-#define STREAM_XTC 1u
-#define STREAM_ACCEPT 2u
-#define STREAM_RESIDUAL 3u
-#define LEAST_NOISE -3.9f
-#define MOST_NOISE 45.2f
-
-DEVICE uvec4 philox_round(uvec4 counter, uvec2 key, uint turn) {
-    uvec2 left = wide_product(counter.x, 3528531795u);
-    uvec2 right = wide_product(counter.z, 3449720151u);
-    key = uvec2(key.x + turn * 2654435769u, key.y + turn * 3144134277u);
-    return uvec4(right.y ^ counter.y ^ key.x, right.x, left.y ^ counter.w ^ key.y, left.x);
-}
-
-// Spelled out, since a Vulkan driver may ignore UNROLL where no array depends on it.
-DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
-    counter = philox_round(counter, key, 0u);
-    counter = philox_round(counter, key, 1u);
-    counter = philox_round(counter, key, 2u);
-    counter = philox_round(counter, key, 3u);
-    counter = philox_round(counter, key, 4u);
-    counter = philox_round(counter, key, 5u);
-    counter = philox_round(counter, key, 6u);
-    counter = philox_round(counter, key, 7u);
-    counter = philox_round(counter, key, 8u);
-    counter = philox_round(counter, key, 9u);
-    return counter;
-}
-
-DEVICE uint word_of(uvec4 quad, uint i) { return i < 2u ? (i == 0u ? quad.x : quad.y) : (i == 2u ? quad.z : quad.w); }
+// A rank is the wide (~column, key): the larger one comes first.
+DEVICE uvec2 rank_of(uint key, uint column) { return uvec2(~column, key); }
 
 // The same for an index that is not a constant.
 DEVICE uint pick_word(uvec4 quad, uint i) {
     return either_if_any(i & 2u, either_if_any(i & 1u, quad.w, quad.z), either_if_any(i & 1u, quad.y, quad.x));
 }
 
-DEVICE float to_uniform(uvec2 bits) {
-    return min(mul(add(to_float(bits), 0.5f), 5.421011e-20f), 9.9999994e-01f);
-}
+// Where the sequence begins in `state`; the words of it that kernels change, of which `stored` is the length of its history;
+// and whether min_tokens bans its stop tokens.
+struct Row { uint block; uint stored; uint stopped; uint rewound; uint counted; bool holds_stops; };
 
-DEVICE float gumbel(uvec2 bits) {
-    float u = to_uniform(bits), rest = to_uniform(wide_not(bits));
-    bool small = u < 2.9e-01f;
-    float exponent = either_float(small, 0.0f, float(exponent_of(rest)));
-    return -exact_log(-log_of_split(exponent, either_float(small, -u, fraction_of(rest))));
-}
+DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
-// The noise is at most -ln(u), so at most LN_2 * (32 - noise_depth(the high word)).
-DEVICE float noise_depth(uint word) { return rough_log2(float(word) + 1.1641532e-10f); }
-
-struct Dice { uvec2 seed; uint position; uint stream; };
-
-DEVICE uvec4 roll(Dice dice, uint quad, uint word) {
-    return philox(uvec4(quad, word, dice.position, dice.stream), dice.seed);
-}
-
-DEVICE uvec2 noise_bits(Dice dice, uint token) {
-    return uvec2(pick_word(roll(dice, token >> 2, 1u), token), pick_word(roll(dice, token >> 2, 0u), token));
-}
-
-struct HighWords { uint word[PACK + 4u]; };
-
-// The high words of a pack's tokens.
-DEVICE HighWords high_words(Dice dice, uint first_token) {
-    HighWords high;
-    uint skew = first_token & 3u;
-    UNROLL for (uint i = 0u; i < 3u; i++) {
-        uvec4 quad = uvec4(0u, 0u, 0u, 0u);
-        if (i < 2u || skew != 0u) quad = roll(dice, (first_token >> 2) + i, 0u);
-        UNROLL for (uint j = 0u; j < 4u; j++) high.word[4u * i + j] = word_of(quad, j);
-    }
-    if (skew != 0u) {
-        UNROLL for (uint i = 0u; i < PACK; i++)
-            high.word[i] = skew == 1u ? high.word[i + 1u] : skew == 2u ? high.word[i + 2u] : high.word[i + 3u];
-    }
-    return high;
-}
-// Collectives. Every thread of a team, the workgroup or one subgroup, calls one and gets its result. A
-// workgroup's holds one barrier: calls alternate between two halves of `partials`, so none needs a second.
-
-SHARED uvec2 partials[2u * MOST_SUBGROUPS];
-uint partials_at;
-
-DEVICE void open_workgroup() { partials_at = 0u; }
-
-DEVICE uvec2 from_limbs(uint low, uint middle, uint high) {
-    return wide_add(uvec2(low, high), uvec2(middle << 16, middle >> 16));
-}
-DEVICE uvec2 subgroup_sum(uvec2 wide) {
-    return from_limbs(lanes_sum(wide.x & 0xffffu), lanes_sum(wide.x >> 16), lanes_sum(wide.y));
-}
-DEVICE uvec2 subgroup_max(uvec2 wide) {
-    uint high = lanes_max(wide.y);
-    return uvec2(lanes_max(wide.y == high ? wide.x : 0u), high);
-}
-DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b.y)); }
-DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(lanes_max(pair.x), lanes_max(pair.y)); }
-
-// Pairs of floats travel as their bits. Their sums depend on the order, so they serve for bounds only.
-DEVICE uvec2 floats(float a, float b) { return uvec2(floatBitsToUint(a), floatBitsToUint(b)); }
-DEVICE uvec2 add_floats(uvec2 a, uvec2 b) {
-    return floats(uintBitsToFloat(a.x) + uintBitsToFloat(b.x), uintBitsToFloat(a.y) + uintBitsToFloat(b.y));
-}
-DEVICE uvec2 subgroup_sum_floats(uvec2 pair) {
-    return floats(lanes_sum(uintBitsToFloat(pair.x)), lanes_sum(uintBitsToFloat(pair.y)));
-}
-
-DEVICE uvec2 workgroup_sum(uvec2 value) {
-    partials_at ^= MOST_SUBGROUPS;
-    value = subgroup_sum(value);
-    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
-    barrier();
-    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-            value = wide_add(value, partials[partials_at + i]);
-    }
-    return subgroup_sum(value);
-}
-
-DEVICE uvec2 workgroup_max(uvec2 value) {
-    partials_at ^= MOST_SUBGROUPS;
-    value = subgroup_max(value);
-    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
-    barrier();
-    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-            value = wide_max(value, partials[partials_at + i]);
-    }
-    return subgroup_max(value);
-}
-
-DEVICE uvec2 workgroup_max_each(uvec2 value) {
-    partials_at ^= MOST_SUBGROUPS;
-    value = subgroup_max_each(value);
-    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
-    barrier();
-    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-            value = max_each(value, partials[partials_at + i]);
-    }
-    return subgroup_max_each(value);
-}
-
-DEVICE uvec2 workgroup_sum_floats(uvec2 value) {
-    partials_at ^= MOST_SUBGROUPS;
-    value = subgroup_sum_floats(value);
-    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
-    barrier();
-    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-            value = add_floats(value, partials[partials_at + i]);
-    }
-    return subgroup_sum_floats(value);
-}
-
-struct Scan { uvec2 ahead; uvec2 total; };
-
-// The sum of the values of lower threads, and of all. With `light`, no value has more than 48 bits.
-DEVICE Scan subgroup_scan(uvec2 value, bool light) {
-    uvec2 through;
-    Scan scan;
-    if (light) {
-        uint low = value.x & 0xffffffu, high = wide_bits_from(value, 24u);
-        through = wide_add(uvec2(lanes_running_sum(low), 0u), wide_shifted(lanes_running_sum(high), 24u));
-        scan.total = wide_add(uvec2(lanes_sum(low), 0u), wide_shifted(lanes_sum(high), 24u));
-    } else {
-        through = from_limbs(
-            lanes_running_sum(value.x & 0xffffu), lanes_running_sum(value.x >> 16), lanes_running_sum(value.y));
-        scan.total = subgroup_sum(value);
-    }
-    scan.ahead = wide_sub(through, value);
-    return scan;
-}
-
-DEVICE Scan workgroup_scan(uvec2 value, bool light) {
-    partials_at ^= MOST_SUBGROUPS;
-    Scan scan = subgroup_scan(value, light);
-    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = wide_add(scan.ahead, value);
-    barrier();
-    uvec2 total = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    uvec2 earlier = lane_id() < subgroup_id() ? total : WIDE_ZERO;
-    if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width()) {
-            total = wide_add(total, partials[partials_at + i]);
-            if (i < subgroup_id()) earlier = wide_add(earlier, partials[partials_at + i]);
-        }
-    }
-    scan.ahead = wide_add(subgroup_sum(earlier), scan.ahead);
-    scan.total = subgroup_sum(total);
-    return scan;
-}
-
-// A scan's `ahead`, at a third of the work where one word holds the sum.
-DEVICE uint workgroup_count_ahead(uint count) {
-    partials_at ^= MOST_SUBGROUPS;
-    uint through = lanes_running_sum(count);
-    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()].x = through;
-    barrier();
-    uint earlier = lane_id() < subgroup_id() ? partials[partials_at + lane_id()].x : 0u;
-    if (subgroup_count() > subgroup_width()) {
-        [[dont_unroll]] for (uint i = lane_id() + subgroup_width(); i < subgroup_id(); i += subgroup_width())
-            earlier += partials[partials_at + i].x;
-    }
-    return lanes_sum(earlier) + through - count;
-}
-// The row that a workgroup serves: grid y is the sequence, and z the position among its drafts.
-
-#define OPTION_FLOAT16 1u
-#define OPTION_BFLOAT16 2u
-#define OPTION_RACE 4u
-#define OPTION_MASK_WORDS 8u
-#define OPTION_MASK_BYTES 16u
-#define OPTION_WIDE_TOKENS 32u
-#define OPTION_DRAFT_PROBS 64u
-#define OPTION_PUBLISH 128u
-#define OPTION_PUSH 256u
-#define OPTION_MEASURED 512u
-#define OPTION_SORTED 1024u
-#define OPTION_SUMMARY 2048u
-#define OPTION_LOGPROBS 4096u
-#define OPTION_SCOUTED 8192u
-#define OPTION_SCORES 16384u
-#define OPTION_CLEAR 32768u
-#define OPTION_SEARCH 65536u
-#define OPTION_RESCORED 131072u
-#define OPTION_PACK_MAXIMA 262144u
-#define SUMMARY_TOKEN 0u
-#define SUMMARY_STATUS 1u
-#define SUMMARY_PASSED 2u
-#define SUMMARY_HOLDING 3u
-#define SUMMARY_LOOSE 4u
-#define SUMMARY_WINNER_KEY 5u
-#define SUMMARY_BEST 6u
-#define SUMMARY_SCALE 7u
-#define SUMMARY_TOTAL 8u
-#define SUMMARY_FIRST_ID 9u
-#define SUMMARY_FIRST_KEY 10u
-#define SUMMARY_LAST_ID 11u
-#define SUMMARY_LAST_KEY 12u
-#define FLAG_LIVE 1u
-#define FLAG_GUIDED 2u
-#define FLAG_ROUNDED 4u
-#define FLAG_COMPOUNDS 8u
-#define FLAG_REPETITION_SEES_PROMPT 16u
-#define FLAG_FREQUENCY_SEES_PROMPT 32u
-#define FLAG_SEARCHES 64u
-#define FLAG_RACES 128u
-#define FLAG_NUCLEUS 256u
-#define FLAG_BOUNDED 512u
-#define FLAG_MIN_P_BOUNDS 1024u
-#define FLAG_MIN_P_AFTER_TEMPERATURE 2048u
-#define FLAG_RAW_LOGPROBS 4096u
-#define FLAG_PROCESSED_LOGPROBS 8192u
-#define STATUS_OK 0u
-#define STATUS_EMPTY 1u
-#define STATUS_NAN 2u
-#define STATUS_STOP 4u
-#define STATUS_FULL 8u
-#define MAXIMA_AT 32u
-#define PREPARE_WORKGROUP 128u
-#define RECORD_WORDS 96u
-#define CHAIN_AT 64u
-#define HASH_MULTIPLIER 2654435761u
-#define FIELD_LENGTH 0u
-#define row_length progress.x
-#define FIELD_STOPPED 1u
-#define row_stopped progress.y
-#define FIELD_REWOUND 2u
-#define row_rewound progress.z
-#define FIELD_TALLIED 3u
-#define row_tallied progress.w
-#define row_prompt_length record[veil + 4u]
-#define row_capacity record[veil + 5u]
-#define row_seed_low record[veil + 6u]
-#define row_seed_high record[veil + 7u]
-#define row_flags record[veil + 8u]
-#define row_logprobs record[veil + 9u]
-#define row_first_count record[veil + 10u]
-#define row_usual_stages record[veil + 11u]
-#define row_stops_at record[veil + 12u]
-#define row_stop_count record[veil + 13u]
-#define row_breakers_at record[veil + 14u]
-#define row_breaker_count record[veil + 15u]
-#define row_words_at record[veil + 16u]
-#define row_word_count record[veil + 17u]
-#define row_allowed_at record[veil + 18u]
-#define row_touched_at record[veil + 19u]
-#define row_tally_at record[veil + 20u]
-#define row_tally_bits record[veil + 21u]
-#define row_fixed_entries record[veil + 22u]
-#define row_roster_at record[veil + 23u]
-#define row_history_at record[veil + 24u]
-#define row_mass_scale uintBitsToFloat(record[veil + 25u])
-#define row_guidance uintBitsToFloat(record[veil + 26u])
-#define row_repetition uintBitsToFloat(record[veil + 27u])
-#define row_inverse_repetition uintBitsToFloat(record[veil + 28u])
-#define row_log2_repetition uintBitsToFloat(record[veil + 29u])
-#define row_frequency uintBitsToFloat(record[veil + 30u])
-#define row_presence uintBitsToFloat(record[veil + 31u])
-#define row_penalty_window record[veil + 32u]
-#define row_dry_multiplier uintBitsToFloat(record[veil + 33u])
-#define row_log2_dry_base uintBitsToFloat(record[veil + 34u])
-#define row_dry_allowed record[veil + 35u]
-#define row_dry_window record[veil + 36u]
-#define row_ngram record[veil + 37u]
-#define row_min_tokens record[veil + 38u]
-#define row_scale uintBitsToFloat(record[veil + 39u])
-#define row_temperature uintBitsToFloat(record[veil + 40u])
-#define row_dynatemp_low uintBitsToFloat(record[veil + 41u])
-#define row_dynatemp_span uintBitsToFloat(record[veil + 42u])
-#define row_dynatemp_exponent uintBitsToFloat(record[veil + 43u])
-#define row_sigmas uintBitsToFloat(record[veil + 44u])
-#define row_top_k record[veil + 45u]
-#define row_top_p record[veil + 46u]
-#define row_log_min_p uintBitsToFloat(record[veil + 47u])
-#define row_typical_p record[veil + 48u]
-#define row_epsilon uintBitsToFloat(record[veil + 49u])
-#define row_eta uintBitsToFloat(record[veil + 50u])
-#define row_sqrt_eta uintBitsToFloat(record[veil + 51u])
-#define row_xtc_probability uintBitsToFloat(record[veil + 52u])
-#define row_xtc_threshold uintBitsToFloat(record[veil + 53u])
-#define row_min_keep record[veil + 54u]
-#define NO_TOKEN ALL_BITS
-
-SHARED uint record[RECORD_WORDS];
-uint block;  // where the sequence begins in `state`
-// Always 0. A loop with many rare branches sets it from its own data, so that the compiler does not
-// compute every branch's operands ahead of the loop.
-uint veil;
-bool holding;  // min_tokens bans the stop tokens
-uvec4 progress;  // the fields that kernels change
-
-DEVICE bool has_option(uint bits) { return (options & (bits & ~ABSENT)) != 0u; }
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
+
 DEVICE uint draft_index() { return group_z(); }
+
 DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
-// Sorted rows lie in scratch, two ranks to a quad.
-DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pair((scratch_at() + run_at >> 1) + i); }
-
-// Where each tile's mass lies, in a row's scratch, once the row is sorted.
-DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
-
-// A quad for each chunk: the best key of each of its packs.
-DEVICE bool has_pack_maxima() { return FULL == 0u && has_option(OPTION_PACK_MAXIMA); }
-DEVICE uint pack_maxima_quad(uint chunk) { return (scratch_at() + MAXIMA_AT + chunks >> 2) + chunk; }
-
-// Returns this thread's word of the record. Only the host writes it, so this need not await the previous kernel.
-DEVICE uint find_row() {
-    veil = 0u;
-    block = blocks[blocks_at + group_y()];
-    return state[block + min(thread_id(), RECORD_WORDS - 1u)];
+DEVICE Row row_at(uint block, uvec4 progress) {
+    Row row;
+    row.block = block;
+    row.stored = progress.x;
+    row.stopped = progress.y;
+    row.rewound = progress.z;
+    row.counted = progress.w;
+    row.holds_stops = false;
+    return row;
 }
 
-// Needs a barrier after it, before any use of the row_ fields.
+// Only the host writes these, so they need not await the previous kernel.
+DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
+
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
     if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
 }
 
-DEVICE void open_row() {
-    share_record(find_row());
+// A collective, which returns the block.
+DEVICE uint open_record() {
+    uint block = find_block();
+    share_record(own_record_word(block));
     barrier();
+    return block;
 }
 
-DEVICE void await_progress() {
+// Only after await_previous.
+DEVICE uvec4 progress_of(uint block) { return state_quads[(block >> 2) + unforeseen_zero()]; }
+
+// With the drafts before this position counted in.
+DEVICE uint history_length(Row row) { return row.stored + draft_index(); }
+
+DEVICE uint position_of(Row row) { return history_length(row) - row_prompt_length; }
+
+DEVICE bool is_too_early_to_stop(Row row) { return RULES != 0 && position_of(row) < row_min_tokens; }
+
+// A collective, which awaits the previous kernel.
+DEVICE Row open_row() {
+    uint block = open_record();
     await_previous();
-    progress = state_quads[(block >> 2) + unforeseen_zero()];
-}
-
-DEVICE uint history_length() { return row_length + draft_index(); }
-DEVICE uint row_position() { return history_length() - row_prompt_length; }
-
-DEVICE Dice row_dice(uint stream) {
-    Dice dice;
-    dice.seed = uvec2(row_seed_low, row_seed_high);
-    dice.position = row_position();
-    dice.stream = stream;
-    return dice;
-}
-DEVICE float coin(uint stream) { return to_uniform(noise_bits(row_dice(stream), 0u)); }
-
-// Entry i of the row's `tokens`, as a signed wide.
-DEVICE uvec2 given_integer(uint i) {
-    uint at = tokens_at + group_y() * tokens_stride + i;
-    if (has_option(OPTION_WIDE_TOKENS)) return uvec2(tokens[2u * at], tokens[2u * at + 1u]);
-    return uvec2(tokens[at], uint(int(tokens[at]) >> 31));
-}
-DEVICE uint given_token(uint i) {
-    uvec2 given = given_integer(i);
-    return given.y == 0u && given.x < SIGN ? given.x : NO_TOKEN;
+    Row row = row_at(block, progress_of(block));
+    row.holds_stops = is_too_early_to_stop(row);
+    return row;
 }
 
 // Whether a sorted list in the block holds a token.
-DEVICE bool is_listed(uint token, uint list_at, uint count) {
+DEVICE bool is_listed(uint token, uint list, uint count) {
     bool listed = false;
-    [[dont_unroll]] for (uint low = 0u, high = count; low < high && !listed;) {
-        uint middle = (low + high) >> 1, member = state[block + list_at + middle];
+    ROLLED for (uint low = 0u, high = count; low < high && !listed;) {
+        uint middle = (low + high) >> 1, member = state[list + middle];
         listed = member == token;
         if (member < token) low = middle + 1u; else high = middle;
     }
     return listed;
 }
-DEVICE bool is_stop(uint token) { return is_listed(token, row_stops_at, row_stop_count); }
-// A sequence's tokens, its tally of those in the penalty window, and one step's marks.
-//
-// Probing loops test at their top. After a `break`, lavapipe forgets what a lane loaded in its last turn
-// if another lane goes on.
 
-DEVICE uint stored_token(uint place) { return state[block + row_history_at + place]; }
+DEVICE bool is_stop(Row row, uint token) { return is_listed(token, row.block + row_stops_at, row_stop_count); }
+
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 given_integer(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
+    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
+    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
+}
+
+DEVICE uint given_token(uint i) {
+    uvec2 given = given_integer(i);
+    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
+}
+
+DEVICE uint history_word(Row row, uint place) { return row.block + row_history_at + place; }
+
+DEVICE uint stored_token(Row row, uint place) { return state[history_word(row, place)]; }
 
 // With the drafts before this position counted in.
-DEVICE uint token_at(uint place) { return place < row_length ? stored_token(place) : given_token(place - row_length); }
+DEVICE uint token_at(Row row, uint place) {
+    return place < row.stored ? stored_token(row, place) : given_token(place - row.stored);
+}
 
-DEVICE uint window_start(uint length, uint window) { return length - min(length, window); }
 DEVICE uint home_slot(uint column, uint bits) { return column * HASH_MULTIPLIER >> (32u - bits); }
+
 DEVICE uint next_slot(uint slot, uint bits) { return (slot + 1u) & ((1u << bits) - 1u); }
-DEVICE uint tally_word(uint slot) { return block + row_tally_at + 4u * slot; }
 
-#define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
+DEVICE uint entry_word(Row row, uint slot) { return row.block + row_counts_at + 4u * slot; }
 
-// The roster lists the tally's entries, each as (column, slot).
-DEVICE uint roster_word(uint i) { return block + row_roster_at + 2u * i; }
-
-// (column + 1, count in the window, count among accepted tokens, bias), or zeros.
-DEVICE uvec4 tally_of(uint column, bool touched) {
-    uvec4 entry = NO_ENTRY;
-    bool searching = touched;
-    [[dont_unroll]] for (uint slot = home_slot(column, max(row_tally_bits, 1u)); searching; slot = next_slot(slot, row_tally_bits)) {
-        entry = state_quads[tally_word(slot) >> 2];
+// (column + 1, count in the window, count among accepted tokens, bias). Unless `searching`, it is `entry` as given.
+DEVICE uvec4 find_entry(Row row, uint column, uvec4 entry, bool searching) {
+    ROLLED for (uint slot = home_slot(column, max(row_count_bits, 1u)); searching; slot = next_slot(slot, row_count_bits)) {
+        entry = state_quads[entry_word(row, slot) >> 2];
         searching = entry.x != 0u && entry.x != column + 1u;
     }
     return entry;
 }
 
-// `alone` says that no other thread is tallying.
-DEVICE void tally(uint token, uint place, uint change, bool alone) {
-    uint column = token - vocab_start;
-    if (column >= vocab) return;
-    uint slot = home_slot(column, row_tally_bits) - 1u, owner = ALL_BITS;
-    [[dont_unroll]] while (owner != 0u && owner != column + 1u) {
-        slot = next_slot(slot, row_tally_bits);
-        if (alone) owner = state[tally_word(slot)]; else owner = atomicCompSwap(state[tally_word(slot)], 0u, column + 1u);
-    }
-    atomicAdd(state[tally_word(slot) + 1u], change);
-    if (place >= row_prompt_length) atomicAdd(state[tally_word(slot) + 2u], change);
-    if (owner != 0u) return;
-    uint listed = row_tallied;
-    if (alone) {
-        state[tally_word(slot)] = column + 1u;
-        state[block + FIELD_TALLIED] = listed + 1u;
-    } else {
-        listed = atomicAdd(state[block + FIELD_TALLIED], 1u);
-    }
-    state[roster_word(listed)] = column;
-    state[roster_word(listed) + 1u] = slot;
-    atomicOr(state[block + row_touched_at + (column >> 5)], 1u << (column & 31u));
+DEVICE bool row_has_matches() { return row_has(FLAG_SEARCHES) || (draft_index() != 0u && row_penalty_window != 0u); }
+
+DEVICE uint matches_bitmap() { return scratch_at() + matches_at; }
+
+DEVICE uint matches_bits_at() { return matches_bitmap() + ((vocab + 127u) >> 7 << 2); }
+
+DEVICE uint matches_table() { return matches_bits_at() + MATCHES_HEAD; }
+
+DEVICE uint match_of(uint column) {
+    uint bits = scratch[matches_bits_at()], entry = ALL_BITS;
+    ROLLED for (uint slot = home_slot(column, bits); entry != 0u && entry >> MATCH_BITS != column + 1u; slot = next_slot(slot, bits))
+        entry = scratch[matches_table() + slot];
+    return entry & MATCH_BAN;
 }
-
-// Takes the tally from one history length to another. By the whole workgroup.
-DEVICE void move_window(uint from, uint to) {
-    if (row_penalty_window == 0u) return;
-    uint shorter = min(from, to), longer = max(from, to);
-    uint early = window_start(shorter, row_penalty_window), late = window_start(longer, row_penalty_window);
-    uint entering_at = max(shorter, late), entering = longer - entering_at, leaving = min(late, shorter) - early;
-    [[dont_unroll]] for (uint i = thread_id(); i < entering + leaving; i += WORKGROUP_SIZE) {
-        uint place = i < entering ? entering_at + i : early + (i - entering);
-        tally(stored_token(place), place, (i < entering) == (from < to) ? 1u : ALL_BITS, false);
-    }
-}
-
-// The same for one new token, by one thread.
-DEVICE void slide_window(uint token) {
-    if (row_penalty_window == 0u) return;
-    uint oldest = row_length - row_penalty_window;
-    uint leaving = row_length >= row_penalty_window ? stored_token(oldest) : NO_TOKEN;
-    tally(token, row_length, 1u, true);
-    tally(leaving, oldest, ALL_BITS, true);
-}
-
-// Marks are what the mark kernel found for this step: a bitmap, the log2 of a hash table's size, and that table of
-// (column + 1) << MARK_BITS | value. The value is the length of a repeat, or a ban.
-#define MARKS_HEAD 4u
-#define MARK_BITS 10u
-#define MARK_BAN ((1u << MARK_BITS) - 1u)
-
-DEVICE bool row_is_marked() { return row_has(FLAG_SEARCHES) || (row_penalty_window != 0u && draft_index() != 0u); }
-DEVICE uint marks_bitmap() { return scratch_at() + marks_at; }
-DEVICE uint marks_bits_at() { return marks_bitmap() + ((vocab + 127u) >> 7 << 2); }
-DEVICE uint marks_table() { return marks_bits_at() + MARKS_HEAD; }
-
-DEVICE uint mark_of(uint column) {
-    uint bits = scratch[marks_bits_at()], entry = ALL_BITS;
-    [[dont_unroll]] for (uint slot = home_slot(column, bits); entry != 0u && entry >> MARK_BITS != column + 1u; slot = next_slot(slot, bits))
-        entry = scratch[marks_table() + slot];
-    return entry & MARK_BAN;
-}
-// The only reader of logits. It mirrors gpusample/reference/scores.py.
-//
-// A thread takes PACKS packs at a time, `chunks` packs apart, and holds their values as float32 bits.
-// Padding and bans are -inf there; `key_of` does the rest of the sanitising.
-
-#define FLOAT32 0u
-#define FLOAT16 1u
-#define ANY_DTYPE 3u
-#define HELD (PACKS * PACK)
 
 struct Values { uint bits[HELD]; };
 
@@ -845,60 +388,68 @@ DEVICE uint column_at(uint pack, uint i) { return (pack + (i / PACK) * chunks) *
 
 // One of the first pack's values. Registers cannot be indexed by a variable.
 DEVICE uint pick(Values values, uint index) {
-    UNROLL for (uint i = 0u; i < PACK / 2u; i++)
-        values.bits[i] = either_if_any(index & 1u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    UNROLL for (uint i = 0u; i < PACK / 4u; i++)
-        values.bits[i] = either_if_any(index & 2u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    UNROLL for (uint i = 0u; i < PACK / 8u; i++)
-        values.bits[i] = either_if_any(index & 4u, values.bits[2u * i + 1u], values.bits[2u * i]);
-    return values.bits[0];
+    uint of_0 = either_if_any(index & 1u, values.bits[1], values.bits[0]);
+    uint of_1 = either_if_any(index & 1u, values.bits[3], values.bits[2]);
+    uint of_2 = either_if_any(index & 1u, values.bits[5], values.bits[4]);
+    uint of_3 = either_if_any(index & 1u, values.bits[7], values.bits[6]);
+    return pick_word(uvec4(of_0, of_1, of_2, of_3), index >> 1);
 }
 
-// A 16-bit element, in the upper half, which for bfloat16 is its float32.
-DEVICE uint half_of(uint word, uint element) { return (element & 1u) != 0u ? word & 0xffff0000u : word << 16; }
+// A variant may be for one type of logits.
+DEVICE bool has_any_type() { return ONLY_FLOAT32 + ONLY_FLOAT16 + ONLY_BFLOAT16 == 0; }
 
-// Only prepare, which reads everything, is compiled for each type.
-DEVICE uint logit_type() { return DTYPE == ANY_DTYPE ? options / OPTION_FLOAT16 & 3u : DTYPE; }
+DEVICE bool has_halves() { return has_any_type() ? has_option(OPTION_FLOAT16 | OPTION_BFLOAT16) : ONLY_FLOAT32 == 0; }
 
-DEVICE uint one_of_logits(uint column) {
-    uint at = logits_at + logit_row() * logits_stride + column;
-    uint bits = logit_type() == FLOAT32 ? logits[at] : logits_half(at);
-    return either(logit_type() == FLOAT16, widen_half(bits & 0xffffu), bits << (logit_type() & 2u) * 8u);
-}
+DEVICE bool has_float16() { return has_any_type() ? has_option(OPTION_FLOAT16) : ONLY_FLOAT16 != 0; }
 
 // Only prepare holds several packs, and it reads each once.
-DEVICE uvec4 quad_of_logits(uint at) { return PACKS > 1u ? streamed(logits_quads[at]) : logits_quads[at]; }
+DEVICE uvec4 quad_of_logits(uint at) { return logits_quads[at]; }
 
+// No branch lies between the loads, so all are in flight at once. A 16-bit element goes to the upper half, which for
+// bfloat16 is its float32.
 DEVICE Values load_logits(uint pack) {
     Values values;
-    bool halves = logit_type() != FLOAT32;
-    uint row = logits_at + logit_row() * logits_stride, whole_packs = vocab / PACK;
-    bool aligned = (row & (halves ? 7u : 3u)) == 0u && whole_packs != 0u;
+    uint start = logits_at + logit_row() * logits_stride, whole_packs = vocab / PACK;
+    bool aligned = (start & (has_halves() ? 7u : 3u)) == 0u && whole_packs != 0u;
+    bool at_edge = pack + (PACKS - 1u) * chunks >= whole_packs;
     UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = 0u;
-    // No branch lies between these loads, so all are in flight at once. The row's edge is mended below.
-    if (aligned && halves) {
+    if (aligned && has_halves()) {
         UNROLL for (uint j = 0u; j < PACKS; j++) {
-            uvec4 quad = quad_of_logits((row >> 3) + min(pack + j * chunks, whole_packs - 1u));
-            UNROLL for (uint i = 0u; i < PACK; i++) values.bits[j * PACK + i] = half_of(word_of(quad, i >> 1), i);
+            uvec4 quad = quad_of_logits((start >> 3) + min(pack + j * chunks, whole_packs - 1u));
+            values.bits[j * PACK + 0u] = quad.x << 16;
+            values.bits[j * PACK + 1u] = quad.x & 0xffff0000u;
+            values.bits[j * PACK + 2u] = quad.y << 16;
+            values.bits[j * PACK + 3u] = quad.y & 0xffff0000u;
+            values.bits[j * PACK + 4u] = quad.z << 16;
+            values.bits[j * PACK + 5u] = quad.z & 0xffff0000u;
+            values.bits[j * PACK + 6u] = quad.w << 16;
+            values.bits[j * PACK + 7u] = quad.w & 0xffff0000u;
         }
     } else if (aligned) {
         UNROLL for (uint j = 0u; j < 2u * PACKS; j++) {
-            uvec4 quad = quad_of_logits((row >> 2) + 2u * min(pack + (j >> 1) * chunks, whole_packs - 1u) + (j & 1u));
-            UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
+            uvec4 quad = quad_of_logits((start >> 2) + 2u * min(pack + (j >> 1) * chunks, whole_packs - 1u) + (j & 1u));
+            values.bits[4u * j + 0u] = quad.x;
+            values.bits[4u * j + 1u] = quad.y;
+            values.bits[4u * j + 2u] = quad.z;
+            values.bits[4u * j + 3u] = quad.w;
         }
     }
-    if (!aligned || pack + (PACKS - 1u) * chunks >= whole_packs) {
-        UNROLL for (uint j = 0u; j < PACKS; j++) {
-            if (aligned && pack + j * chunks < whole_packs) continue;
-            UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
-                uint column = column_at(pack, i), at = row + column;
-                uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
-                if (column < vocab) word = halves ? logits_half(at) : logits[at];
-                values.bits[i] = halves ? word << 16 : word;
+    if (!aligned || at_edge) {
+        bool singly = !aligned || vocab % PACK != 0u;
+        if (singly && has_halves()) {
+            UNROLL for (uint i = 0u; i < HELD; i++) {
+                uint at = start + min(column_at(pack, i), vocab - 1u);
+                values.bits[i] = half_at(logits, at) << 16;
             }
+        } else if (singly) {
+            UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = logits[start + min(column_at(pack, i), vocab - 1u)];
+        }
+        if (at_edge) {
+            uint padding = has_float16() ? 0xfc000000u : MINUS_INFINITY_BITS;
+            UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = either(column_at(pack, i) < vocab, values.bits[i], padding);
         }
     }
-    if (logit_type() == FLOAT16) {
+    if (has_float16()) {
         UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = widen_half(values.bits[i] >> 16);
     }
     return values;
@@ -906,95 +457,44 @@ DEVICE Values load_logits(uint pack) {
 
 DEVICE uint one_of_unconditional(uint column) {
     uint at = unconditional_at + logit_row() * unconditional_stride + column;
-    uint bits = logit_type() == FLOAT32 ? unconditional[at] : unconditional_half(at);
-    return either(logit_type() == FLOAT16, widen_half(bits & 0xffffu), bits << (logit_type() & 2u) * 8u);
+    uint bits = has_halves() ? half_at(unconditional, at) : unconditional[at];
+    return either(has_float16(), widen_half(bits & 0xffffu), bits << 16u * uint(has_halves()));
 }
 
-// Only prepare holds several packs, and it reads each once.
-DEVICE uvec4 quad_of_unconditional(uint at) { return PACKS > 1u ? streamed(unconditional_quads[at]) : unconditional_quads[at]; }
-
-DEVICE Values load_unconditional(uint pack) {
-    Values values;
-    bool halves = logit_type() != FLOAT32;
-    uint row = unconditional_at + logit_row() * unconditional_stride, whole_packs = vocab / PACK;
-    bool aligned = (row & (halves ? 7u : 3u)) == 0u && whole_packs != 0u;
-    UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = 0u;
-    // No branch lies between these loads, so all are in flight at once. The row's edge is mended below.
-    if (aligned && halves) {
-        UNROLL for (uint j = 0u; j < PACKS; j++) {
-            uvec4 quad = quad_of_unconditional((row >> 3) + min(pack + j * chunks, whole_packs - 1u));
-            UNROLL for (uint i = 0u; i < PACK; i++) values.bits[j * PACK + i] = half_of(word_of(quad, i >> 1), i);
-        }
-    } else if (aligned) {
-        UNROLL for (uint j = 0u; j < 2u * PACKS; j++) {
-            uvec4 quad = quad_of_unconditional((row >> 2) + 2u * min(pack + (j >> 1) * chunks, whole_packs - 1u) + (j & 1u));
-            UNROLL for (uint i = 0u; i < 4u; i++) values.bits[4u * j + i] = word_of(quad, i);
-        }
-    }
-    if (!aligned || pack + (PACKS - 1u) * chunks >= whole_packs) {
-        UNROLL for (uint j = 0u; j < PACKS; j++) {
-            if (aligned && pack + j * chunks < whole_packs) continue;
-            UNROLL for (uint i = j * PACK; i < (j + 1u) * PACK; i++) {
-                uint column = column_at(pack, i), at = row + column;
-                uint word = logit_type() == FLOAT16 ? 0xfc00u : halves ? 0xff80u : MINUS_INFINITY_BITS;
-                if (column < vocab) word = halves ? unconditional_half(at) : unconditional[at];
-                values.bits[i] = halves ? word << 16 : word;
-            }
-        }
-    }
-    if (logit_type() == FLOAT16) {
-        UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = widen_half(values.bits[i] >> 16);
-    }
-    return values;
+DEVICE void ban_all_but(INOUT(Values) values, uint allowed) {
+    UNROLL for (uint i = 0u; i < HELD; i++)
+        values.bits[i] = either_if_any(allowed & 1u << i, values.bits[i], MINUS_INFINITY_BITS);
 }
-
-// Bans every NaN, and says whether there was one. The search shares no step with the ban, or the compiler would
-// keep that step's results in as many registers.
-DEVICE bool drop_nans(INOUT(Values) values) {
-    uint negative = 0u;
-    int positive = 0;
-    UNROLL for (uint i = 0u; i < HELD; i++) {
-        negative = max(negative, values.bits[i]);
-        positive = max(positive, int(values.bits[i]));
-    }
-    bool found = is_nan(max(negative & ~SIGN, uint(positive)));
-    if (found) {
-        UNROLL for (uint i = 0u; i < HELD; i++) if (is_nan(values.bits[i])) values.bits[i] = MINUS_INFINITY_BITS;
-    }
-    return found;
-}
-
-DEVICE uint clamped_pack(uint pack, uint j) { return min(pack + j * chunks, (vocab - 1u) / PACK); }
 
 DEVICE uint mask_row() { return mask_at + logit_row() * mask_stride; }
 
 // The words of each bitmap that cover the values held. They are loaded ahead of the logits, and used after.
-struct Bitmaps { uint masked[PACKS]; uint allowed[PACKS]; uint touched[PACKS]; uint marked[PACKS]; };
+struct Bitmaps { uint masked[PACKS]; uint allowed[PACKS]; uint counted[PACKS]; uint matched[PACKS]; };
 
 // `chunks` is a multiple of four, so a thread's packs all have the same place within their words.
 DEVICE uint bitmap_word(uint pack, uint j) { return min((pack >> 2) + j * (chunks >> 2), (vocab - 1u) >> 5); }
 
-DEVICE Bitmaps load_bitmaps(uint pack) {
+DEVICE Bitmaps load_bitmaps(Row row, uint pack) {
     Bitmaps bitmaps;
     UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.masked[j] = ALL_BITS;
-    if (FULL != 0u && has_option(OPTION_MASK_WORDS)) {
+    if (has_option(OPTION_MASK_WORDS)) {
         uint at = mask_row();
         UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.masked[j] = mask[at + bitmap_word(pack, j)];
     }
     UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.allowed[j] = ALL_BITS;
-    if (FULL != 0u && row_allowed_at != 0u) {
-        uint at = block + row_allowed_at;
+    if (row_allowed_at != 0u) {
+        uint at = row.block + row_allowed_at;
         UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.allowed[j] = state[at + bitmap_word(pack, j)];
     }
-    UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.touched[j] = 0u;
-    if (FULL != 0u && row_touched_at != 0u) {
-        uint at = block + row_touched_at;
-        UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.touched[j] = state[at + bitmap_word(pack, j)];
+    UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.counted[j] = 0u;
+    if (row_counted_bitmap_at != 0u) {
+        uint at = row.block + row_counted_bitmap_at;
+        UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.counted[j] = state[at + bitmap_word(pack, j)];
     }
-    UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.marked[j] = 0u;
-    if (FULL != 0u && row_is_marked()) {
-        uint at = marks_bitmap();
-        UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.marked[j] = scratch[at + bitmap_word(pack, j)];
+    UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.matched[j] = 0u;
+    if (row_has_matches()) {
+        uint at = matches_bitmap();
+        UNROLL for (uint j = 0u; j < PACKS; j++) bitmaps.matched[j] = scratch[at + bitmap_word(pack, j)];
     }
     return bitmaps;
 }
@@ -1003,45 +503,63 @@ DEVICE Bitmaps load_bitmaps(uint pack) {
 DEVICE uint with_pack(uint bits, uint word, uint pack, uint j) { return bits | (word >> (pack & 3u) * PACK & 0xffu) << j * PACK; }
 
 // One bit for each value held, from one bool per token. A pack's eight bytes lie in at most three words.
-DEVICE uint bool_mask_bits(uint row, uint pack) {
-    uint bits = 0u, end = row + vocab;
+DEVICE uint bool_mask_bits(uint pack) {
+    uint bits = 0u, start = mask_row(), end = start + vocab;
     UNROLL for (uint j = 0u; j < PACKS; j++) {
-        uint at = row + clamped_pack(pack, j) * PACK, twelve = 0u;
+        uint at = start + min(pack + j * chunks, (vocab - 1u) / PACK) * PACK, twelve = 0u;
         if (at + 12u <= end) {
             UNROLL for (uint i = 0u; i < 3u; i++) twelve |= (mask[(at >> 2) + i] & 0x01010101u) * 0x10204080u >> 28 << 4u * i;
         } else {
-            [[dont_unroll]] for (uint next = at; next < end; next++) twelve |= (mask_byte(next) & 1u) << next - (at & ~3u);
+            ROLLED for (uint next = at; next < end; next++) twelve |= (byte_at(mask, next) & 1u) << next - (at & ~3u);
         }
         bits |= (twelve >> (at & 3u) & 0xffu) << j * PACK;
     }
     return bits;
 }
 
-DEVICE float guided(float score, float base) {
-    if (!is_finite(score) || !is_finite(base)) return score;
-    return saturate(add(base, bounded(mul(row_guidance, bounded(sub(score, base))))));
+// A bit for each value held.
+struct Selection { uint allowed; uint counted; uint matched; };
+
+// With `without_singles`, the counted tokens are left out as if banned.
+DEVICE Selection select_values(uint pack, Bitmaps bitmaps, bool without_singles) {
+    Selection selection;
+    selection.allowed = selection.counted = selection.matched = 0u;
+    uint left_out = without_singles ? ALL_BITS : 0u;
+    UNROLL for (uint j = 0u; j < PACKS; j++) {
+        uint allowed = bitmaps.masked[j] & bitmaps.allowed[j] & ~(bitmaps.counted[j] & left_out);
+        selection.allowed = with_pack(selection.allowed, allowed, pack, j);
+    }
+    if (PACKS == 1u || !without_singles || row_has_matches()) {
+        UNROLL for (uint j = 0u; j < PACKS; j++) {
+            selection.counted = with_pack(selection.counted, bitmaps.counted[j], pack, j);
+            selection.matched = with_pack(selection.matched, bitmaps.matched[j], pack, j);
+        }
+    }
+#if RARE_RULES
+    if (has_option(OPTION_MASK_BYTES)) selection.allowed &= bool_mask_bits(pack);
+#endif
+    return selection;
+}
+
+DEVICE float guided(float score, float base, float scale) {
+    float mixed = saturate(add(base, bounded(mul(scale, bounded(sub(score, base))))));
+    return either_float(is_finite(max(abs(score), abs(base))), mixed, score);
 }
 
 DEVICE float rounded_to_bfloat16(float score) {
     uint bits = floatBitsToUint(score);
-    return is_finite(score) ? saturate(uintBitsToFloat((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u)) : score;
+    return either_float(is_finite(score), saturate(uintBitsToFloat((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u)), score);
 }
 
-DEVICE bool row_is_rescored() { return has_option(OPTION_RESCORED) && row_has(FLAG_GUIDED | FLAG_ROUNDED); }
-
-DEVICE float guided_and_rounded(float score, uint column) {
-    if (!has_option(OPTION_RESCORED)) return score;
-    if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(column)));
-    return row_has(FLAG_ROUNDED) ? rounded_to_bfloat16(score) : score;
-}
+DEVICE bool changes_every_score() { return RARE_RULES != 0 && row_has(FLAG_GUIDED | FLAG_ROUNDED); }
 
 // The window's counts (all, accepted only) once the drafts before this position have moved it.
-DEVICE uvec2 counts_after_drafts(uint token, uvec2 counts) {
-    [[dont_unroll]] for (uint place = row_length; place < history_length(); place++) {
-        if (token_at(place) == token) counts = uvec2(counts.x + 1u, counts.y + 1u);
-        uint leaving = place - row_penalty_window;
-        if (place >= row_penalty_window && token_at(leaving) == token)
-            counts = uvec2(counts.x - 1u, counts.y - uint(leaving >= row_prompt_length));
+DEVICE uvec2 counts_after_drafts(Row row, uint token, uvec2 counts) {
+    uint window = row_penalty_window;
+    ROLLED for (uint turn = 0u; turn < either_if_any(window, 2u * draft_index(), 0u); turn++) {
+        uint entering = row.stored + (turn >> 1), back = (turn & 1u) * window, change = 1u - 2u * (turn & 1u);
+        if (entering >= back && token_at(row, entering - back) == token)
+            counts = uvec2(counts.x + change, counts.y + either(entering - back >= row_prompt_length, change, 0u));
     }
     return counts;
 }
@@ -1049,7 +567,7 @@ DEVICE uvec2 counts_after_drafts(uint token, uvec2 counts) {
 DEVICE float penalised(float score, uvec2 counts) {
     uint count = row_has(FLAG_REPETITION_SEES_PROMPT) ? counts.x : counts.y;
     if (count != 0u) {
-        float factor = score < 0.0f ? row_repetition : row_inverse_repetition;
+        float factor = either_float(score < 0.0f, row_repetition, row_inverse_repetition);
         if (row_has(FLAG_COMPOUNDS)) {
             float power = mul(float(count), row_log2_repetition);
             factor = exact_exp2(score < 0.0f ? power : -power);
@@ -1066,100 +584,44 @@ DEVICE float repeat_penalised(float score, uint length) {
     return saturate(sub(score, bounded(mul(row_dry_multiplier, growth))));
 }
 
-// The rules that reach only a few tokens.
-DEVICE float adjusted(float score, uint column, uvec4 entry, bool marked) {
-    if (entry.x == 0u && !marked) return score;
+// Every rule but the masks, for one token. `entry` is its entry in the count table, or zeros.
+DEVICE float score_token(Row row, uint logit, uint column, uvec4 entry, bool matched) {
+    float score = sanitize(logit);
     uvec2 counts = uvec2(entry.y, entry.z);
-    uint mark = 0u;
-    if (marked) {
-        mark = mark_of(column);
-        if (row_penalty_window != 0u) counts = counts_after_drafts(vocab_start + column, counts);
-    }
-    if (entry.w == MINUS_INFINITY_BITS || mark == MARK_BAN || (holding && is_stop(vocab_start + column))) return -HUGE;
+#if RARE_RULES
+    if (row_has(FLAG_GUIDED)) score = guided(score, sanitize(one_of_unconditional(min(column, vocab - 1u))), row_guidance);
+    if (row_has(FLAG_ROUNDED)) score = rounded_to_bfloat16(score);
+    if (matched) counts = counts_after_drafts(row, vocab_start + column, counts);
+#endif
+    if (entry.x == 0u && !matched) return score;
+    uint match = matched ? match_of(column) : 0u;
+    if (entry.w == MINUS_INFINITY_BITS || match == MATCH_BAN || (row.holds_stops && is_stop(row, vocab_start + column))) return -HUGE;
     if (!is_finite(score)) return score;
     if (entry.w != 0u) score = saturate(add(score, uintBitsToFloat(entry.w)));
     score = penalised(score, counts);
-    return mark != 0u ? repeat_penalised(score, mark) : score;
+    return match != 0u ? repeat_penalised(score, match) : score;
 }
 
-DEVICE void hold_stops_if_early() { holding = FULL != 0u && row_position() < row_min_tokens; }
-
-// Looking tallied tokens up where they lie would hold up the threads that have many. So prepare gives
-// each a thread, and a chunk, of its own; unless there are more than the planner made room for.
-DEVICE uint count_loose() { return FULL != 0u && row_tallied <= most_loose ? row_tallied : 0u; }
-
-// A bit for each value held.
-struct Rules { uint allowed; uint touched; uint marked; };
-
-// With `without_loose`, the tallied tokens are left out as if banned.
-DEVICE Rules rules_for(uint pack, Bitmaps bitmaps, bool without_loose) {
-    Rules rules;
-    rules.allowed = rules.touched = rules.marked = 0u;
-    uint left_out = without_loose ? ALL_BITS : 0u;
-    UNROLL for (uint j = 0u; j < PACKS; j++)
-        rules.allowed = with_pack(rules.allowed, bitmaps.masked[j] & bitmaps.allowed[j] & ~(bitmaps.touched[j] & left_out), pack, j);
-    if (PACKS == 1u || !without_loose || row_is_marked()) {
-        UNROLL for (uint j = 0u; j < PACKS; j++) {
-            rules.touched = with_pack(rules.touched, bitmaps.touched[j], pack, j);
-            rules.marked = with_pack(rules.marked, bitmaps.marked[j], pack, j);
-        }
-    }
-    if (has_option(OPTION_MASK_BYTES)) rules.allowed &= bool_mask_bits(mask_row(), pack);
-    return rules;
-}
-
-DEVICE void ban_all_but(INOUT(Values) values, uint allowed) {
-    UNROLL for (uint i = 0u; i < HELD; i++)
-        values.bits[i] = either_if_any(allowed & 1u << i, values.bits[i], MINUS_INFINITY_BITS);
-}
-
-// Turns one pack's logits into scores. It is inlined in many places, so tokens take turns in one loop.
-DEVICE void apply_rules(INOUT(Values) values, uint pack, Rules rules) {
-    uint outer_veil = veil;
-    [[dont_unroll]] for (uint left = either(row_is_rescored(), ALL_BITS, rules.touched | rules.marked) & rules.allowed; left != 0u; left &= left - 1u) {
-        uint index = lowest_bit(left), column = column_at(pack, index);
-        veil = column >> 31;
-        float score = guided_and_rounded(sanitize(pick(values, index)), min(column, vocab - 1u));
-        score = adjusted(score, column, tally_of(column, (rules.touched >> index & 1u) != 0u), (rules.marked >> index & 1u) != 0u);
+// One pack's scores, or with `raw` its logits. The few tokens with rules of their own take turns in one loop.
+DEVICE Values read_scores(Row row, uint pack, bool raw, bool without_singles) {
+#if RULES
+    Bitmaps bitmaps = load_bitmaps(row, pack);
+    Values values = load_logits(pack);
+    if (raw) return values;
+    Selection selection = select_values(pack, bitmaps, without_singles);
+    uint left = either(changes_every_score(), ALL_BITS, selection.counted | selection.matched) & selection.allowed;
+    ROLLED for (; left != 0u; left &= left - 1u) {
+        uint index = lowest_bit(left), column = pack * PACK + index;
+        uvec4 entry = find_entry(row, column, NO_ENTRY, (selection.counted >> index & 1u) != 0u);
+        float score = score_token(row, pick(values, index), column, entry, (selection.matched >> index & 1u) != 0u);
         UNROLL for (uint i = 0u; i < PACK; i++) values.bits[i] = either(i == index, floatBitsToUint(score), values.bits[i]);
     }
-    veil = outer_veil;
-    ban_all_but(values, rules.allowed);
-}
-
-// Raw values skip the rules.
-DEVICE Values read_scores(uint pack, bool raw, bool without_loose) {
-    Bitmaps bitmaps = load_bitmaps(pack);
-    Values values = load_logits(pack);
-    if (FULL != 0u && !raw) apply_rules(values, pack, rules_for(pack, bitmaps, without_loose));
+    ban_all_but(values, selection.allowed);
     return values;
+#else
+    return load_logits(pack);
+#endif
 }
-
-// Keys, in place of the bits.
-DEVICE Values read_keys(uint pack) {
-    Values values = read_scores(pack, false, false);
-    UNROLL for (uint i = 0u; i < HELD; i++) values.bits[i] = key_of(values.bits[i]);
-    return values;
-}
-
-// One token's key, from its logit. `entry` is its tally entry if the caller knows it, else zeros.
-DEVICE uint key_from(uint logit, uint column, uvec4 entry) {
-    if (FULL == 0u) return key_of(logit);
-    Bitmaps bitmaps = load_bitmaps(column / PACK);
-    uint bit = 1u << (column & 31u);
-    bool allowed = (bitmaps.masked[0] & bitmaps.allowed[0] & bit) != 0u, marked = (bitmaps.marked[0] & bit) != 0u;
-    if (has_option(OPTION_MASK_BYTES)) allowed = allowed && (mask_byte(mask_row() + column) & 1u) != 0u;
-    uint outer_veil = veil;
-    veil = column >> 31;
-    float score = guided_and_rounded(sanitize(logit), column);
-    if (entry.x == 0u) entry = tally_of(column, (bitmaps.touched[0] & bit) != 0u);
-    score = adjusted(score, column, entry, marked);
-    veil = outer_veil;
-    return allowed ? key_of(floatBitsToUint(score)) : 0u;
-}
-// A tile of CAPACITY ranks in shared memory, eight to a thread, and a bitonic network that sorts it.
-
-SHARED uvec2 tile[CAPACITY];
 
 // Spreads the network's strides over the banks. It distributes over ^.
 DEVICE uint tile_slot(uint i) { return i ^ (i >> 3 & 15u); }
@@ -1290,27 +752,25 @@ DEVICE void sort_tile() {
 
 // Needs a barrier before it.
 DEVICE void store_tile(uint run_at) {
-    uint quads = (scratch_at() + run_at >> 2) + group_x() * (CAPACITY / 2u) + thread_id();
+    uint quads = (run_at >> 2) + group_x() * (CAPACITY / 2u) + thread_id();
     UNROLL for (uint j = 0u; j < 4u; j++) {
         uint slot = tile_slot(2u * thread_id()) ^ tile_slot(2u * j * WORKGROUP_SIZE);
         uvec2 a = tile[slot], b = tile[slot ^ 1u];
         scratch_quads[quads + j * WORKGROUP_SIZE] = uvec4(a.x, a.y, b.x, b.y);
     }
 }
+
 // Scores CAPACITY tokens and sorts their ranks. Banned tokens and padding come last.
 DEVICE void run() {
-    open_row();
-    await_progress();
+    Row row = open_row();
     release_next();
-    hold_stops_if_early();
     uint pack = group_x() * WORKGROUP_SIZE + thread_id();
-    Values keys = read_keys(pack);
+    Values scores = read_scores(row, pack, false, false);
     UNROLL for (uint i = 0u; i < PACK; i++)
-        tile[tile_slot(thread_id() * PACK) ^ i] = rank_of(keys.bits[i], pack * PACK + i);
+        tile[tile_slot(thread_id() * PACK) ^ i] = rank_of(key_of(scores.bits[i]), pack * PACK + i);
     sort_tile();
-    store_tile(sorted_at);
+    store_tile(scratch_at() + sorted_at);
 }
-
 
 void main() {
     run();

@@ -5,8 +5,10 @@ import numpy as np
 from float64 import LOGPROB_TOLERANCE, TOLERANCE
 
 import gpusample as gs
-from gpusample.reference.exact import HUGE
-from gpusample.reference.scores import Row, scores_of
+from gpusample.rules.exact import HUGE
+from gpusample.rules.recipe import recipe_of
+from gpusample.rules.reference import scores_of
+from gpusample.rules.row import Row
 
 _FIELDS_OF = {
     "temperature": ("temperature", "dynatemp_range", "dynatemp_exponent"),
@@ -17,7 +19,18 @@ _FIELDS_OF = {
 def float32_scores(logits, params, prompt, accepted, mask, unconditional, start):
     """The tolerances are promised from these on. No public call shows the scores of a history."""
     history = np.array([*prompt, *accepted], np.int32)
-    row = Row(params, params.seed, len(accepted), history, len(prompt), start, logits, unconditional, mask)
+    row = Row(
+        params,
+        recipe_of(params).operands,
+        params.seed,
+        len(accepted),
+        history,
+        len(prompt),
+        start,
+        logits,
+        unconditional,
+        mask,
+    )
     with np.errstate(all="ignore"):
         scores = scores_of(row)
     scores = np.where(np.abs(scores) == HUGE, np.copysign(np.float32(np.inf), scores), scores)

@@ -1,19 +1,58 @@
 """Fixtures that run a test on every backend and plan.
 
-A backend that is missing is skipped, unless GPUSAMPLE_REQUIRE (a comma-separated list) names it.
+Tests for what this machine lacks are deselected, unless GPUSAMPLE_REQUIRE (a comma-separated list) names it.
 """
 
+import importlib.util
 import os
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
+from failing import allocations  # noqa: F401
 
 import gpusample as gs
 from gpusample import stateless
 
 DATA = Path(__file__).parent / "data"
 GPU_TARGETS = [(backend, plan) for backend in ("vulkan", "cuda") for plan in ("select", "sort")]
+REQUIRED = os.environ.get("GPUSAMPLE_REQUIRE", "").split(",")
+
+
+@cache
+def lacking():
+    """What some tests need and this machine does not have: backends, llama_cpp, and a real gpu."""
+    usable = [info for info in gs.devices() if info.available and info.backend != "cpu"]
+    present = {info.backend for info in usable} | {"gpu" for info in usable if info.kind != "software"}
+    present |= {"llama_cpp"} if importlib.util.find_spec("llama_cpp") else set()
+    return {"cuda", "vulkan", "gpu", "llama_cpp"} - present - set(REQUIRED)
+
+
+def needs_of(item):
+    """Its markers, the backends among its parameters, and what its fixtures import."""
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    firsts = (value[0] if isinstance(value, tuple) and value else value for value in values)
+    backends = {value for value in firsts if isinstance(value, str) and value in ("cuda", "vulkan")}
+    library = {"llama_cpp"} if "llama" in item.fixturenames else set()
+    return backends | library | {marker.name for marker in item.iter_markers()}
+
+
+def pytest_ignore_collect(collection_path):
+    return (collection_path.name == "test_llama_cpp.py" and "llama_cpp" in lacking()) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    absent = {item for item in items if needs_of(item) & lacking()}
+    config.hook.pytest_deselected(items=list(absent))
+    items[:] = [item for item in items if item not in absent]
+
+
+def pytest_terminal_summary(terminalreporter):
+    if lacking():
+        terminalreporter.write_line(
+            f"Deselected the tests for what this machine lacks: {', '.join(sorted(lacking()))}"
+        )
 
 
 def require(backend):
@@ -21,7 +60,7 @@ def require(backend):
     try:
         return gs.get_device(backend)
     except gs.BackendUnavailableError as error:
-        if backend in os.environ.get("GPUSAMPLE_REQUIRE", "").split(","):
+        if backend in REQUIRED:
             pytest.fail(f"{backend} is required: {error}")
         pytest.skip(str(error))
 
@@ -61,6 +100,19 @@ def pretend(monkeypatch):
     stateless._runtime.cache_clear()
     yield monkeypatch.setattr
     stateless._runtime.cache_clear()
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The kernels that Vulkan has run, in order, each time that `list(launched)` is taken."""
+    dispatches = []
+    monkeypatch.setattr(require("vulkan")._manager, "submitted", dispatches)
+
+    class Launched:
+        def __iter__(self):
+            return (dispatch.launch.kernel for dispatch in dispatches)
+
+    return Launched()
 
 
 @pytest.fixture(scope="session")

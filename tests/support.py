@@ -193,7 +193,11 @@ def run_isolated(function, *arguments, env=None, launcher=(), timeout=300):
     code = f"import {module}; {module}.{function.__name__}(*{arguments!r})"
     environment = {name: value for name, value in os.environ.items() if name != "GPUSAMPLE_BACKEND"}
     environment |= env or {}
-    folders = [environment.get("PYTHONPATH"), str(Path(__file__).parent)]
+    folders = [
+        environment.get("PYTHONPATH"),
+        str(Path(__file__).parent),
+        str(Path(sys.modules[module].__file__).parent),
+    ]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     done = subprocess.run(
         [*launcher, sys.executable, "-X", "faulthandler", "-c", code],

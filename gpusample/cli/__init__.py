@@ -1,10 +1,13 @@
 """The `gpusample` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
 
 import argparse
+import logging
 import os
+import re
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import GpuSampleError, ParameterError
@@ -23,6 +26,11 @@ _BAD_INPUT, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # Otherwise argparse takes a value such as -1e-3 for a flag.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
+
     def error(self, message: str) -> NoReturn:
         self.exit(_BAD_INPUT, f"{self.prog}: {message} (see --help)\n")
 
@@ -36,13 +44,28 @@ def _parser() -> _Parser:
     return parser
 
 
+@contextmanager
+def _progress_on_stderr() -> Iterator[None]:
+    """The library logs a long compile."""
+    logger, handler = logging.getLogger("gpusample"), logging.StreamHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
 def _run(argv: Sequence[str] | None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     if args.command is None:
         parser.print_help()
         return 0
-    status: int = _COMMANDS[args.command][0].run(args)
+    with _progress_on_stderr():
+        status: int = _COMMANDS[args.command][0].run(args)
     return status
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from .. import __version__, parity
 from ..backends.base import DeviceInfo
-from ..dispatch import devices, get_device
+from ..engine.dispatch import devices, get_device
 from ..errors import GpuSampleError, ParameterError
 from ..sampler import Sampler
 
@@ -89,7 +89,6 @@ def _show_progress(done: int, names: list[str]) -> None:
 def _compile_ahead(gpus: list[DeviceInfo]) -> None:
     """In parallel, where the cases would compile one kernel after another."""
     for info in gpus:
-        print(f"Compiling the kernels for {info.label} ...", file=sys.stderr, flush=True)
         with suppress(GpuSampleError), Sampler(1, backend=info.label) as sampler:  # the cases will report it
             sampler.warm_up()
 
@@ -119,7 +118,7 @@ def _print_report(outcomes: list[Outcome], unavailable: list[DeviceInfo]) -> Non
 def run(args: argparse.Namespace) -> int:
     """Fails on a difference, and on a device that is there but cannot be opened."""
     names = _selected(args.case)
-    found: list[DeviceInfo] = [get_device(args.backend).info] if args.backend else devices()
+    found: list[DeviceInfo] = [get_device(args.backend).info] if args.backend is not None else devices()
     unavailable = [info for info in found if not info.available]
     cpu = get_device("cpu").info
     host = Outcome(cpu.label, "auto", cpu.name, cpu.driver)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dispatch import devices
+from ..engine.dispatch import devices
 from ..params import SamplingParams
 from ..sampler import Sampler
 from .info import describe

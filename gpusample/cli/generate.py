@@ -7,9 +7,9 @@ import sys
 from functools import partial
 from typing import Any
 
-from .. import checks
-from ..dispatch import get_device
+from ..engine.dispatch import get_device
 from ..errors import GpuSampleError, ParameterError
+from ..inputs import values
 from ..params import SamplingParams
 from . import options
 
@@ -69,7 +69,7 @@ def _encode(args: argparse.Namespace, model: Any, tokenizer: Any) -> Any:
 
 
 def _check(args: argparse.Namespace) -> None:
-    checks.integer("--max-tokens", args.max_tokens, 1)
+    values.integer("--max-tokens", args.max_tokens, 1)
     SamplingParams(**options.given_flags(args))
     if not args.prompt:
         raise ParameterError("prompt", "the prompt is empty")

@@ -5,7 +5,7 @@ import platform
 
 from .. import __version__
 from ..backends.base import DeviceInfo
-from ..dispatch import devices, get_device
+from ..engine.dispatch import devices, get_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

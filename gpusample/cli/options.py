@@ -1,15 +1,16 @@
 """The options that `sample` and `generate` share: the backend, a config file, and a flag per parameter."""
 
 import argparse
-import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin
 
 from ..engine.runtime import PLANS
 from ..errors import ParameterError
-from ..params import SamplingParams, Tokenize
+from ..params import SamplingParams
+from ..presets.request import Tokenize
+from ..rules.declared import FIELDS
 
 _PRESETS = {
     "hf": SamplingParams.from_hf,
@@ -71,13 +72,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--from", dest="source", choices=_PRESETS, help="whose settings FILE holds (default: gpusample's own)"
     )
     group = parser.add_argument_group("sampling", "The fields of SamplingParams. They override --config.")
-    for name, hint in get_type_hints(SamplingParams).items():
-        group.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **_flag_keywords(hint))
+    for name, field in FIELDS.items():
+        group.add_argument(
+            f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **_flag_keywords(field.type)
+        )
 
 
 def given_flags(args: argparse.Namespace) -> dict[str, Any]:
-    names = (field.name for field in dataclasses.fields(SamplingParams))
-    return {name: getattr(args, name) for name in names if name in args}
+    return {name: getattr(args, name) for name in FIELDS if name in args}
 
 
 def read_config(args: argparse.Namespace) -> dict[str, Any] | None:

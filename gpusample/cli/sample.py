@@ -5,12 +5,11 @@ import json
 import math
 import sys
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
-from ..dispatch import get_device
+from ..engine.dispatch import get_device
 from ..errors import ParameterError
 from ..params import SamplingParams
 from ..result import Result, Status
@@ -36,8 +35,8 @@ def _read_array(name: str, path: Path | None) -> Any:
             return np.lib.format.read_array(file, allow_pickle=False)
     except OSError as error:
         raise ParameterError(name, f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, MemoryError, TokenError) as error:  # the last two from a damaged header
-        cause = str(error).splitlines()[0]
+    except Exception as error:  # NumPy evaluates the header, and a damaged one can raise anything
+        cause = str(error).partition("\n")[0]
         raise ParameterError(name, f"{path} is not an array as numpy.save writes it: {cause}") from None
 
 

@@ -3,258 +3,369 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.base import Delivery, Device, Gpu
-from ..calls import Action, Call, Vocabulary
+from ..backends.base import Device, Gpu
+from ..backends.results import Delivery, Output
 from ..errors import ParameterError
-from ..features import PENALTIES, SEARCHES
-from ..libraries import NUMPY, Library
+from ..inputs.calls import Action, Call, TokenRange
+from ..layout.blocks import stop_token
+from ..layout.needs import PENALTIES, SEARCHES
+from ..layout.results import Fields
 from ..limits import MAX_HISTORY
-from ..planner import Plan, Planner, Rows
-from ..result import Fields, Output
-from ..state import length_bound
-from .base import Engine, Entry, Group, Memory, Pin
-from .repeat import Repeat
-from .residence import Residence
-from .workspace import Piece, Workspace, buffer_needs, table_words
+from ..rules.settings import Settings
+from .base import Engine, Memory
+from .changes import Changes
+from .host import edited
+from .ledger import NO_HISTORY, Entry, Group, Ledger, Pin
+from .placement import Placement
+from .planner import Planner, Rows
+from .ready import ReadyStep
+from .state import Meter, Wish, is_placed, length_bound, size_class, wish_for
+from .workspace import Pieces, Workspace, table_words
+
+
+class Placed(NamedTuple):
+    """Where a group's sequences lie. It holds as long as the group does: until the ledger changes."""
+
+    blocks: list[int]
+    rows: Rows
+    meter: Meter
+    room: int  # tokens that all of them could take when the meter was 0
 
 
 class GpuEngine(Engine):
-    def __init__(self, device: Device, vocabulary: Vocabulary, plan: str) -> None:
+    def __init__(self, device: Device, vocabulary: TokenRange, plan: str, ledger: Ledger) -> None:
         assert isinstance(device, Gpu)
-        super().__init__(device, vocabulary, plan)
-        self._gpu, self._queue = device, device.queue()
-        self._planner = Planner(device, vocabulary, plan)
-        self._residence = Residence(self._queue, self._planner)
-        self._state, self._workspace = self._residence.state, self._residence.workspace
-        # The group whose blocks the workspace lists. While it repeats, a call costs nothing per row.
-        self._current: Group | None = None
-        self._current_rows: Any = None
-        self._headroom = 0  # tokens that all of its members can still take
-        self._taken = 0  # tokens that its members' bounds do not count yet
-        self._lone_piece: Piece | None = None  # of the last call, if it had no other
-        self._repeat: Repeat | None = None
+        super().__init__(device, vocabulary, plan, ledger)
+        self._queue, self._planner = device.queue(), Planner(device, vocabulary, plan)
+        self._placement = Placement(self._queue, self._planner, ledger)
 
-    def draw(self, call: Call, group: Group) -> Output:
+    def draw(self, call: Call, group: Group, logits: Any = None) -> Output:
         library, width = call.inputs["logits"].library, self.vocabulary.size if call.expansion else 0
-        fields = Fields.of(len(group.entries), call.positions, group.features.top_n)
+        fields = Fields.of(len(group.entries), call.positions, group.needs.top_n)
         if not group.entries:
             return Output(
                 fields, library, np.zeros(0, np.int32), np.zeros((0, width), np.float32) if width else None
             )
-        return self._answer(call, group, fields, library, width)
+        self._begin(call, group)
+        delivery = self._queue.deliver(fields, library, width)
+        with self._apart_from_graphs(call):
+            if located := self._locate(call, group):
+                workspace, planned = located
+                self._run(call, group, workspace, planned, delivery)
+                if logits is not None and not (isinstance(group, Pin) or planned.pieces[1:]):
+                    self._make_ready(call, group, logits, planned, fields)
+                output = delivery.output()
+            else:
+                output = self._draw_in_pages(call, group, delivery)
+        self._queue.end()
+        return output
 
-    def remember(self, call: Call, group: Group, logits: Any, fields: Fields) -> None:
-        piece = self._lone_piece
+    def draw_as_before(self, logits: Any, group: Group, append: bool) -> Output | None:
+        placement, placed = self._placement, group.placed
         if (
-            piece
-            and group is self._current
-            and not self._residence.pinned
-            and call.inputs["logits"].is_in_place(logits)
+            placed is None
+            and not isinstance(group, Pin)
+            and all(is_placed(each, 1, each.pin) for each in group.members)
         ):
-            ready = self._workspace.ready(call, piece, self._state.handle)
-            self._repeat = Repeat(self._queue, call, group, logits, fields, ready)
-
-    def repeat(self, logits: Any, group: Group, push: bool) -> Output | None:
-        repeat = self._repeat
-        if repeat is None or repeat.group is not group or repeat.push != push or self._headroom < 1:
+            placed = group.placed = self._note_places(group.members, 0, group)
+        if placed is None or placed.meter.tokens >= placed.room:
             return None
-        self._headroom -= 1
-        self._taken += 1
-        return repeat.run(logits)
+        workspace = placement.workspace
+        ready = workspace.scratch.plans.get(
+            (type(logits), append, placed.rows, placement.limit, not placement.pinned)
+        )
+        if ready is None or not ready.begin(logits):
+            return None
+        if workspace.listed is not placed.blocks:
+            workspace.list_blocks(placed.blocks)
+        placed.meter.tokens += append
+        output: Output = ready.run(logits, workspace.handles(placement.settle()))
+        return output
 
     def edit(self, call: Call, group: Group) -> None:
-        tokens = call.inputs["tokens"]
-        if tokens.address is None and not any(entry.block for entry in group.members):
-            super().edit(call, group)
-        elif group.entries and tokens.width:
+        given = call.inputs["tokens"]
+        if not (group.entries and given.width):
+            return
+        if given.address is not None or any(entry.block for entry in group.members):
             self._begin(call, group)
-            self._run(call, group, None)
+            with self._apart_from_graphs(call):
+                located = self._locate(call, group)
+                if located and not located[1].pieces[1:]:
+                    self._run(call, group, *located, None)
+                    self._queue.end()
+                    return
+        # Several launches could be parted, so the host makes the change.
+        if given.address is not None:
+            given.move_to_host()
+        histories = self._histories(group.members)
+        rows = zip(group.entries, given.data, strict=True)
+        self._rewrite(
+            {entry: edited(call.action, entry, histories[entry], row) for entry, row in rows if entry}
+        )
 
-    def lengths(self, group: Group) -> list[int]:
-        self._count_taken()
-        resident = [entry for entry in group.members if entry.block]
-        if len(resident) > 1:
-            fields = Fields.of(len(resident), 1, -1)
-            answer = self._answer(Call(Action.MEASURE, {}), Group([*resident]), fields, NUMPY, 0)
-            lengths = answer.head().tolist()
-        else:
-            with self._residence.apart_from_graphs():
-                lengths = [self._state.length(entry.block) for entry in resident if entry.block]
-        known = dict(zip(resident, lengths, strict=False))
+    def lengths(self, entries: list[Entry]) -> list[int]:
+        placement, resident = self._placement, [entry for entry in entries if entry.block]
+        with placement.apart_from_graphs():
+            if len(resident) > 1:
+                placement.list_blocks([entry.block.at for entry in resident])
+                answer = self._queue.landing("lengths", len(resident))
+                program = self._queue.load(self._planner.lengths(len(resident)))
+                program([*placement.workspace.handles(placement.settle()), answer.handle])
+                lengths = self._queue.landed(answer, len(resident)).tolist()
+            else:
+                lengths = [placement.state.length(entry.block) for entry in resident]
+        known = dict(zip(resident, lengths, strict=True))
         for entry, length in known.items():
-            if entry.block and not entry.limit:
-                entry.block.bound = length
-        return [known.get(entry, len(entry.history)) for entry in group.members]
+            if not entry.pin:
+                entry.block.base = length - entry.block.meter.tokens
+        return [known.get(entry, len(entry.history)) for entry in entries]
 
     def history(self, entry: Entry) -> Any:
-        with self._residence.apart_from_graphs():
-            return self._state.history(entry.block) if entry.block else entry.history
+        with self._placement.apart_from_graphs():
+            return self._placement.state.history(entry.block) if entry.block else entry.history
 
-    def may_overflow(self, group: Group, room: int) -> bool:
-        return any(length_bound(entry) + self._taken + room > entry.longest for entry in group.members)
+    def may_overflow(self, entries: list[Entry], room: int) -> bool:
+        return any(length_bound(entry) + room > entry.longest for entry in entries)
 
-    def release(self, entry: Entry) -> None:
-        self.changed()
-        self._state.release(entry)
+    def release(self, changes: Changes, entries: list[Entry]) -> None:
+        for entry in entries:
+            self._placement.state.remove(changes, entry, NO_HISTORY)
+            if entry.pin:
+                self._placement.note_rows(changes, entry.pin, [entry.row])
 
-    def changed(self) -> None:
-        self._count_taken()
-        self._current = self._repeat = None
+    def update(self, changes: Changes, entry: Entry, settings: Settings, seed: int) -> None:
+        if entry.pin:  # any other is placed again by the next call that needs it
+            self._arrange_members(changes, [wish_for(self.vocabulary, entry, settings=settings, seed=seed)])
 
-    def pin(self, group: Group) -> None:
-        assert group.pin
-        self.changed()
-        with self._queue.fenced():
-            if group.pin not in self._residence.pinned:
-                self._residence.open_batch(group.pin)
-            self._residence.set_members(group.pin, group)
+    def open_batch(self, changes: Changes, pin: Pin) -> None:
+        self._placement.open_batch(changes, pin)
 
-    def unpin(self, pin: Pin) -> None:
-        with self._queue.fenced():
-            self._residence.pinned.pop(pin, None)
-        self._queue.forget()
+    def assign(self, changes: Changes, pin: Pin, entries: list[Entry | None]) -> None:
+        members = list(filter(None, entries))
+        joining = [entry for entry in members if entry.pin is not pin]
+        wishes = [wish_for(self.vocabulary, entry, pin=pin) for entry in joining]
+        if wishes:
+            self._arrange_members(changes, wishes, set(pin.members).difference(members))
+        self._placement.note_rows(changes, pin, (0, len(entries) - 1))
+
+    def close_batch(self, changes: Changes, pin: Pin) -> None:
+        changes.call(self._placement.pinned.pop, pin)
+
+    def settle(self) -> None:
+        self._placement.settle()
 
     def warm_up(self) -> None:
-        self._gpu.compile(self._planner.every_kernel())
+        self._planner.device.compile(self._planner.variants.every_kernel(self.plan))
 
     def memory(self) -> Memory:
-        return self._residence.memory()
+        return self._placement.memory()
 
     @property
     def memory_limit(self) -> int | None:
-        return self._residence.limit
+        return self._placement.limit
 
     @memory_limit.setter
     def memory_limit(self, limit: int | None) -> None:
-        self.changed()
-        self._residence.set_limit(limit)
+        self._placement.set_limit(limit)
 
     def trim(self) -> None:
-        self.changed()
-        self._residence.trim()
+        self._placement.trim()
 
     def suspend(self) -> None:
-        self.changed()
-        self._state.evict()
-        self._residence.trim()
+        self._placement.evict()
+        self._placement.trim()
 
-    def close(self) -> None:
-        self._residence.pinned.clear()
-        self._state.discard()
-        self.trim()
+    def close(self, changes: Changes) -> None:
+        self._placement.close(changes)
+        self._queue.trim()
 
     def _begin(self, call: Call, group: Group) -> None:
         self._queue.begin(call.inputs)
-        if self._queue.capturing:
-            if group.pin is None:
-                message = (
-                    "a list of sequences cannot be captured in a CUDA graph; pass a Batch from Sampler.batch"
-                )
-                raise ParameterError("sequences", message)
-            for matrix in call.inputs.values():
-                if matrix.address is None:
-                    raise matrix.refusal(
-                        "is on the host, where a CUDA graph cannot read it; move it to the device"
-                    )
-
-    def _answer(self, call: Call, group: Group, fields: Fields, library: Library, width: int) -> Output:
-        self._begin(call, group)
-        delivery = self._queue.deliver(fields, library, width)
-        self._run(call, group, delivery)
-        return delivery.output()
-
-    def _run(self, call: Call, group: Group, delivery: Delivery | None) -> None:
-        self._lone_piece = self._repeat = None
-        run = self._run_batch if group.pin else self._run_list
-        if self._residence.pinned and all(matrix.address is None for matrix in call.inputs.values()):
-            with self._queue.fenced():  # no array says which stream the caller replays graphs on
-                run(call, group, delivery)
-        else:
-            run(call, group, delivery)
-        self._queue.end()
-
-    def _run_batch(self, call: Call, group: Group, delivery: Delivery | None) -> None:
-        pin = group.pin
-        assert pin
-        workspace, rows = (
-            self._residence.pinned[pin].workspace,
-            Rows(0, pin.rows, pin.rows, pin.features, pin.max_history),
-        )
-        pieces = workspace.cached(call, rows)
-        if pieces is None:
-            if self.memory_limit is not None and not self._queue.capturing:
-                self.trim()
-            pieces = self._cut(workspace, call, rows)
-        if self._queue.capturing:
-            workspace.captured.append(delivery)
-        workspace.run(call, pieces, self._state.handle, delivery)
-
-    def _run_list(self, call: Call, group: Group, delivery: Delivery | None) -> None:
-        repeated = group is self._current and call.room <= self._headroom
-        pieces = self._workspace.cached(call, self._current_rows) if repeated else None
-        for page in (pieces,) if pieces else self._pages(call, group):
-            self._headroom -= call.room
-            self._taken += call.room
-            self._workspace.run(call, page, self._state.handle, delivery)
-            self._lone_piece = None if page[1:] else page[0]
-
-    def _cut(self, workspace: Workspace, call: Call, rows: Rows) -> list[Piece]:
-        allowed = None if self.memory_limit is None else self._residence.spare_words() + workspace.words
-        return workspace.cut(call, rows, allowed)
-
-    def _count_taken(self) -> None:
-        for entry in self._current.members if self._current and self._taken else ():
-            if entry.block:
-                entry.block.bound = min(entry.block.bound + self._taken, entry.block.layout.capacity)
-        self._taken = 0
-
-    def _pages(self, call: Call, group: Group) -> Iterator[list[Piece]]:
-        """Makes the group current; or, if it cannot all be resident, one run of its rows after another."""
-        self.changed()
-        total, scratch = len(group.entries), 0
-        if self.memory_limit is not None:
-            blocks = (entry.block.layout for entry in group.members if entry.block)
-            layouts = (*blocks, *(self._state.layout(entry, call.room) for entry in group.members))
-            rows = Rows(0, total, total, group.features, max(layout.capacity for layout in layouts))
-            plan = Plan(self._planner, call, rows, frugal=True)
-            scratch = sum(buffer_needs(call, plan, self.vocabulary.size, 1).values())
-        if self._residence.admit(group.members, call.room, scratch):
-            yield self._make_current(call, group, 0, group, scratch)
+        if not self._queue.capturing:
             return
-        starts = self._page_starts(group, call.room, scratch)
-        for first, end in zip(starts, [*starts[1:], total], strict=True):
-            page = Group(group.entries[first:end])
-            self.changed()
-            self._residence.admit(page.members, call.room, scratch)
-            yield self._make_current(call, page, first, group, scratch)
-        self.changed()
+        if not isinstance(group, Pin):
+            message = (
+                "a list of sequences cannot be captured in a CUDA graph; pass a Batch from Sampler.batch"
+            )
+            raise ParameterError("sequences", message)
+        for matrix in call.inputs.values():
+            if matrix.address is None:
+                raise matrix.refusal(
+                    "is on the host, where a CUDA graph cannot read it; move it to the device"
+                )
 
-    def _page_starts(self, group: Group, room: int, scratch: int) -> list[int]:
-        """Raises before any row has run, if one cannot fit by itself."""
-        residence = self._residence
-        fixed, starts, words = residence.packed_words([], 0), [0], 0
-        for row, entry in enumerate(group.members):
-            size = 0 if entry.limit else residence.block_words(entry, room)
-            if not residence.could_hold(fixed + size, scratch + table_words(1)):
-                raise residence.too_tight("one row", fixed + size + scratch + table_words(1))
-            if not residence.could_hold(fixed + words + size, scratch + table_words(row + 1 - starts[-1])):
-                starts.append(row)
-                words = 0
+    def _apart_from_graphs(self, call: Call) -> AbstractContextManager[Any]:
+        """With every input on the host, no array says which stream the caller replays graphs on."""
+        on_host = all(matrix.address is None for matrix in call.inputs.values())
+        return self._placement.apart_from_graphs() if on_host else nullcontext()
+
+    def _locate(self, call: Call, group: Group) -> tuple[Workspace, Pieces] | None:
+        """Places the rows and plans the call, unless they cannot all be on the device at once."""
+        placement = self._placement
+        if isinstance(group, Pin):
+            count = len(group.entries)
+            workspace, rows = (
+                placement.pinned[group].workspace,
+                Rows(0, count, count, group.needs, group.max_history),
+            )
+            if placement.limit is not None and not (
+                self._queue.capturing or workspace.planned(call, rows, placement.limit)
+            ):
+                placement.trim()
+            return workspace, self._plan(workspace, call, rows)
+        placed = group.placed
+        has_room = placed and placed.meter.tokens + call.room <= placed.room
+        if has_room and placement.workspace.planned(call, placed.rows, placement.limit):
+            return self._list_and_plan(call, placed, 0)
+        scratch = self._least_scratch(call, group)
+        if not self._admit(group.members, call.room, scratch):
+            return None
+        group.placed = self._note_places(group.members, 0, group)
+        return self._list_and_plan(call, group.placed, scratch)
+
+    def _list_and_plan(self, call: Call, placed: Placed, scratch: int) -> tuple[Workspace, Pieces]:
+        placement = self._placement
+        if placement.workspace.listed is not placed.blocks:
+            placement.list_blocks(placed.blocks, scratch)
+        return placement.workspace, self._plan(placement.workspace, call, placed.rows)
+
+    def _plan(self, workspace: Workspace, call: Call, rows: Rows) -> Pieces:
+        limit = self._placement.limit
+        return workspace.planned(call, rows, limit) or workspace.cut(
+            call, rows, limit, self._placement.spare_words()
+        )
+
+    def _run(
+        self, call: Call, group: Group, workspace: Workspace, planned: Pieces, delivery: Delivery | None
+    ) -> None:
+        if not isinstance(group, Pin):
+            group.placed.meter.tokens += call.room * call.append
+        elif self._queue.capturing:
+            workspace.captured.append(delivery)
+            group.captured = True
+        workspace.run(call, planned, self._placement.settle(), delivery)
+
+    def _make_ready(self, call: Call, group: Group, logits: Any, planned: Pieces, fields: Fields) -> None:
+        placement, matrix = self._placement, call.inputs["logits"]
+        scratch = placement.workspace.scratch
+        staging = scratch.buffers["logits"] if matrix.address is None else None
+        if matrix.is_in_place(logits) and not (staging and placement.pinned):
+            ready = ReadyStep(
+                self._queue, planned.pieces[0].program, matrix, logits, staging, self.vocabulary.size, fields
+            )
+            scratch.remember(
+                (type(logits), call.append, group.placed.rows, placement.limit, not placement.pinned), ready
+            )
+
+    def _least_scratch(self, call: Call, group: Group) -> int:
+        if self._placement.limit is None:
+            return 0
+        members = group.members
+        layouts = [wish_for(self.vocabulary, entry, call.room).layout for entry in members]
+        layouts += [entry.block.layout for entry in members if entry.block]
+        rows = Rows(0, len(members), len(members), group.needs, max(layout.capacity for layout in layouts))
+        return self._placement.workspace.one_row_words(call, rows)
+
+    def _admit(self, entries: list[Entry], room: int, scratch: int) -> bool:
+        """Gives each entry a block with `room`, and leaves the workspace `scratch`, unless that cannot be."""
+
+        def wishes() -> list[Wish]:
+            return [
+                wish_for(self.vocabulary, each, room)
+                for each in entries
+                if not is_placed(each, room, each.pin)
+            ]
+
+        placement, wished = self._placement, wishes()
+        if not wished and placement.limit is None:
+            return True
+        if placement.state.words_needed(wished) > placement.state.words:
+            # Growing waits for the device anyway, and the bounds may be far above the lengths.
+            self.lengths([wish.entry for wish in wished])
+            wished = wishes()
+        changes = self.ledger.changes()
+        if not placement.arrange(changes, wished, entries, room, scratch):
+            return False
+        changes.commit()
+        placement.settle()
+        return True
+
+    def _note_places(self, entries: list[Entry], first: int, whole: Group) -> Placed:
+        whole.placed = None  # the blocks are about to leave its meter
+        meter, room, longest = Meter(), MAX_HISTORY, 0
+        for entry in entries:
+            block = entry.block
+            capacity = block.layout.capacity
+            block.base, block.meter = block.base + block.meter.tokens, meter
+            longest = max(longest, capacity)
+            if not entry.pin and capacity < MAX_HISTORY:
+                room = min(room, capacity - block.base)
+        remembers = whole.needs.scoring & (PENALTIES | SEARCHES)
+        rows = Rows(first, len(entries), len(whole.entries), whole.needs, longest if remembers else 0)
+        return Placed([entry.block.at for entry in entries], rows, meter, room)
+
+    def _draw_in_pages(self, call: Call, group: Group, delivery: Delivery) -> Output:
+        """Runs of rows take turns on the device. The host then appends every row's tokens."""
+        entries, looking = group.members, replace(call, append=False)
+        self.lengths(entries)
+        scratch = self._least_scratch(call, group)
+        for first, page in list(self._pages(entries, call.room, scratch)):
+            self._admit(page, call.room, scratch)
+            workspace, planned = self._list_and_plan(looking, self._note_places(page, first, group), scratch)
+            workspace.run(looking, planned, self._placement.settle(), delivery)
+        output = delivery.output()
+        if call.append:
+            drawn = np.array(output.head()[: len(entries) * call.positions]).reshape(len(entries), -1)
+            histories = self._histories(entries)
+            rows = zip(entries, map(histories.get, entries), drawn, strict=True)
+            self._rewrite(
+                {
+                    entry: edited(Action.ACCEPT, entry, history, tokens)
+                    for entry, history, tokens in rows
+                    if stop_token(entry.settings, history, entry.prompt_length) is None
+                }
+            )
+        return output
+
+    def _pages(self, entries: list[Entry], room: int, scratch: int) -> Iterator[tuple[int, list[Entry]]]:
+        placement = self._placement
+        fixed, first, words = placement.packed_words([]), 0, 0
+        for row, entry in enumerate(entries):
+            size = 0 if entry.pin else size_class(wish_for(self.vocabulary, entry, room).layout)
+            if not placement.could_hold(fixed + size, scratch + table_words(1)):
+                raise placement.too_tight("one row", fixed + size + scratch + table_words(1))
+            if not placement.could_hold(fixed + words + size, scratch + table_words(row + 1 - first)):
+                yield first, entries[first:row]
+                first, words = row, 0
             words += size
-        return starts
+        yield first, entries[first:]
 
-    def _make_current(self, call: Call, page: Group, first: int, whole: Group, scratch: int) -> list[Piece]:
-        blocks = [entry.block for entry in page.members if entry.block]
-        self._residence.list_blocks([block.at for block in blocks], scratch)
-        remembers = whole.features.scoring & (PENALTIES | SEARCHES)
-        longest = max(block.layout.capacity for block in blocks) if remembers else 0
-        rows = Rows(first, len(blocks), len(whole.entries), whole.features, longest)
-        pieces = self._workspace.cached(call, rows) or self._cut(self._workspace, call, rows)
-        growing = (entry.block for entry in page.members if entry.block and not entry.limit)
-        self._headroom = min((block.layout.capacity - block.bound for block in growing), default=MAX_HISTORY)
-        self._current, self._current_rows = page, rows
-        return pieces
+    def _histories(self, entries: list[Entry]) -> dict[Entry, Any]:
+        with self._placement.apart_from_graphs():
+            resident = self._placement.state.histories() if any(entry.block for entry in entries) else {}
+        return {entry: resident.get(entry, entry.history) for entry in entries}
+
+    def _rewrite(self, histories: dict[Entry, Any]) -> None:
+        """Gives sequences other histories, all at once. Those outside a batch wait on the host."""
+        changes, state = self.ledger.changes(), self._placement.state
+        members = [
+            wish_for(self.vocabulary, entry, history=each) for entry, each in histories.items() if entry.pin
+        ]
+        if members:
+            self._arrange_members(changes, members)
+        for entry, history in histories.items():
+            if not entry.pin:
+                state.remove(changes, entry, history)
+        changes.commit()
+
+    def _arrange_members(
+        self, changes: Changes, wishes: list[Wish], leaving: set[Entry] | None = None
+    ) -> None:
+        if not self._placement.arrange(changes, wishes, leaving=leaving or ()):
+            raise self._placement.too_tight("the batch", self._placement.packed_words(wishes, leaving or ()))

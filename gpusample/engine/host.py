@@ -1,4 +1,4 @@
-"""The CPU backend: the reference, run over a call's rows."""
+"""The CPU backend's engine."""
 
 from __future__ import annotations
 
@@ -6,157 +6,45 @@ from typing import Any
 
 import numpy as np
 
-from ..calls import Call, Expansion
-from ..reference import draw, logprobs
-from ..reference.exact import HUGE
-from ..reference.filters import survivors_of
-from ..reference.scores import Row
-from ..reference.survivors import Survivors
-from ..result import Fields, Output, Status
-from .base import Engine, Entry, Group
+from ..backends.results import Output
+from ..inputs.calls import Action, Call
+from ..limits import MAX_TOKEN_ID
+from .base import Engine
+from .host_draw import HostDraw
+from .ledger import Entry, Group
 
-_TOKENS_AT_ONCE = 1 << 16  # rows are drawn together up to this many logits
+
+def edited(action: Action, entry: Entry, history: Any, given: Any) -> Any:
+    """A history after one row of an accept or a rewind."""
+    if action == Action.REWIND:
+        return history[: max(entry.prompt_length, len(history) - max(int(given[0]), 0))]
+    tokens = given[(given >= 0) & (given <= MAX_TOKEN_ID)].astype(np.int32)
+    return np.append(history, tokens)[: entry.longest]
 
 
 class HostEngine(Engine):
-    def draw(self, call: Call, group: Group) -> Output:
-        for matrix in call.inputs.values():
-            if matrix.address is not None:
-                matrix.move_to_host()
-        step = _Step(self, call, group)
-        together = max(1, _TOKENS_AT_ONCE // self.vocabulary.size)
-        with np.errstate(all="ignore"):
-            for first in range(0, len(group.entries), together):
-                step.run(
-                    [
-                        (row, entry)
-                        for row, entry in enumerate(group.entries[first : first + together], first)
-                        if entry
-                    ]
-                )
-        if call.push:
-            for entry, history in step.histories.items():
-                entry.history = history
-        return step.output
+    def draw(self, call: Call, group: Group, logits: Any = None) -> Output:
+        _bring_to_host(call)
+        draw = HostDraw(self.vocabulary, call, group)
+        if call.append:
+            self._set_histories(draw.histories)
+        return draw.output
 
-
-class _Step:
-    """One call. Histories change only in `histories`, so an interrupted call changes nothing."""
-
-    def __init__(self, engine: Engine, call: Call, group: Group) -> None:
-        self.call, self.vocabulary = call, engine.vocabulary
-        self.histories: dict[Entry, Any] = {}
-        fields = Fields.of(len(group.entries), call.positions, group.features.top_n)
-        words = np.full(fields.words, -1, np.int32)
-        self.tokens, self.status, self.counts, logprob_bits, self.ranks, self.top_ids, top_bits = np.split(
-            words,
-            [
-                fields.status,
-                fields.counts,
-                fields.logprobs,
-                fields.ranks,
-                fields.top_ids,
-                fields.top_logprobs,
-            ],
+    def edit(self, call: Call, group: Group) -> None:
+        _bring_to_host(call)
+        rows = zip(group.entries, call.inputs["tokens"].data, strict=True)
+        self._set_histories(
+            {entry: edited(call.action, entry, entry.history, given) for entry, given in rows if entry}
         )
-        self.logprobs, self.top_logprobs = logprob_bits.view(np.float32), top_bits.view(np.float32)
-        self.status[:] = self.counts[:] = 0
-        self.logprobs[:] = self.top_logprobs[:] = -np.inf
-        dropped = -np.inf if call.expansion == Expansion.SCORES else 0
-        expanded = (
-            np.full((fields.rows, self.vocabulary.size), dropped, np.float32) if call.expansion else None
-        )
-        self.output = Output(fields, call.inputs["logits"].library, words, expanded)
 
-    def run(self, rows: list[tuple[int, Entry]]) -> None:
-        rows = [(row, entry) for row, entry in rows if not self._repeat_stop(row, entry)]
-        for position in range(self.call.positions):
-            open_rows = [
-                (row, entry, *opened) for row, entry in rows if (opened := self._open(row, entry, position))
-            ]
-            lots = [self._lot(row, position, inputs, survivors) for row, _, inputs, survivors in open_rows]
-            tokens = draw.winners([lot for lot, _ in lots])
-            rows = []
-            for (row, entry, inputs, survivors), (_, passed), token in zip(
-                open_rows, lots, tokens, strict=True
-            ):
-                self._record(row, position, inputs, survivors, token)
-                self.histories[entry] = np.append(inputs.history, np.int32(token))
-                if token in entry.params.stop_token_ids:
-                    self.status[row] |= Status.STOP
-                elif passed and token == self._draft(row, position):
-                    rows.append((row, entry))
+    def _set_histories(self, histories: dict[Entry, Any]) -> None:
+        changes = self.ledger.changes()
+        for entry, history in histories.items():
+            changes.set(entry, history=history)
+        changes.commit()
 
-    def _repeat_stop(self, row: int, entry: Entry) -> bool:
-        token = entry.stop_token()
-        if token is None:
-            return False
-        self.tokens[row * self.call.positions], self.status[row], self.counts[row] = token, Status.STOP, 1
-        if self.call.expansion and 0 <= token - self.vocabulary.start < self.vocabulary.size:
-            self.output.expanded[row, token - self.vocabulary.start] = 1
-        return True
 
-    def _open(self, row: int, entry: Entry, position: int) -> tuple[Row, Survivors] | None:
-        """A position's inputs and survivors, unless it has no token to draw."""
-        history, size = self.histories.get(entry, entry.history), self.vocabulary.size
-        if len(history) >= entry.longest:
-            self.status[row] |= Status.FULL
-            return None
-        index, given = row * self.call.positions + position, self.call.inputs
-        inputs = Row(
-            entry.params,
-            entry.seed,
-            len(history) - entry.prompt_length,
-            history,
-            entry.prompt_length,
-            self.vocabulary.start,
-            given["logits"].float32_row(index, size),
-            given["unconditional"].float32_row(index, size) if "unconditional" in given else None,
-            self._mask(index),
-        )
-        if np.isnan(inputs.logits).any():
-            self.status[row] |= Status.NAN
-        survivors = survivors_of(inputs)
-        if not survivors:
-            self.status[row] |= Status.EMPTY
-            return None
-        return inputs, survivors
-
-    def _mask(self, index: int) -> Any:
-        mask = self.call.inputs.get("mask")
-        if mask is None:
-            return None
-        values = np.ascontiguousarray(mask.data[index if mask.rows > 1 else 0])
-        if mask.dtype != "bool":
-            values = np.unpackbits(values.view(np.uint8), bitorder="little").view(bool)
-        return values[: self.vocabulary.size]
-
-    def _draft(self, row: int, position: int) -> int | None:
-        if position == self.call.positions - 1:
-            return None
-        token = int(self.call.inputs["tokens"].data[row, position])
-        return token if 0 <= token - self.vocabulary.start < self.vocabulary.size else None
-
-    def _lot(self, row: int, position: int, inputs: Row, survivors: Survivors) -> tuple[draw.Lot, bool]:
-        draft, probabilities = self._draft(row, position), self.call.inputs.get("draft_probs")
-        if draft is None or probabilities is None:
-            return draw.plain_lot(inputs, survivors), True
-        q = probabilities.float32_row(row * (self.call.positions - 1) + position, self.vocabulary.size)
-        return draw.draft_lot(inputs, survivors, draft, q)
-
-    def _record(self, row: int, position: int, inputs: Row, survivors: Survivors, token: int) -> None:
-        index = row * self.call.positions + position
-        self.tokens[index] = token
-        self.counts[row] += 1
-        if inputs.params.logprobs is not None:
-            report = logprobs.report(inputs, survivors, token, inputs.params.logprobs)
-            self.logprobs[index], self.ranks[index] = report.logprob, report.rank
-            first = index * self.output.fields.top_n
-            self.top_ids[first : first + len(report.top_ids)] = report.top_ids
-            self.top_logprobs[first : first + len(report.top_ids)] = report.top_logprobs
-        if self.call.expansion == Expansion.PROBS:
-            self.output.expanded[row, survivors.columns] = survivors.probabilities
-        elif self.call.expansion == Expansion.SCORES:
-            self.output.expanded[row, survivors.columns] = np.where(
-                survivors.scores == HUGE, np.inf, survivors.scores
-            )
+def _bring_to_host(call: Call) -> None:
+    for matrix in call.inputs.values():
+        if matrix.address is not None:
+            matrix.move_to_host()

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arguments import INPUTS
-from ..arrays import ITEM_BYTES, Matrix
-from ..backends.base import Buffer, Delivery, Program, Queue
-from ..calls import Call
+from ..backends.queue import Buffer, Program, Queue
+from ..backends.results import Delivery
 from ..errors import MemoryLimitError
-from ..planner import Placement, Plan, Planner, Rows
-from ..records import round_up
+from ..inputs.calls import Call
+from ..inputs.matrices import ITEM_BYTES
+from ..layout.arguments import INPUTS, SLOTS
+from ..layout.sizes import round_up
+from .planner import DrawPlan, Planner, Rows
 
-_SLOT = {name: slot for slot, name in enumerate(INPUTS)}
 _USUAL_WORDS = 64 << 20  # a larger batch gains little from one piece
 _INDEXABLE = 1 << 30  # kernels index with 32 bits, and count a wide token twice
 _MOST_PLANS = 256
@@ -24,7 +25,6 @@ class _Share(NamedTuple):
     """A piece's part of one input."""
 
     name: str
-    slot: int
     rows: slice
     columns: int
     element: int
@@ -37,16 +37,28 @@ class Piece(NamedTuple):
     program: Program
 
 
-class Ready(NamedTuple):
-    """A piece that lacks only its logits and a place for its results."""
+class Pieces(NamedTuple):
+    """A call that needs several pieces changes no history in them, but all together in `closing`."""
 
-    program: Program
-    handles: list[Any]
-    staging: Buffer | None
-    columns: int
+    pieces: list[Piece]
+    closing: Program | None
 
 
-def _columns(matrix: Matrix, name: str, vocab_size: int) -> int:
+@dataclass(eq=False)
+class Scratch:
+    """Buffers, and what was planned to fit in them. Other buffers make another Scratch."""
+
+    buffers: dict[str, Buffer] = field(default_factory=dict)
+    plans: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+
+    def remember(self, key: tuple[Any, ...], plan: Any) -> None:
+        if len(self.plans) >= _MOST_PLANS:
+            del self.plans[next(iter(self.plans))]
+        self.plans[key] = plan
+
+
+def _columns(call: Call, name: str, vocab_size: int) -> int:
+    matrix = call.inputs[name]
     if name == "tokens":
         return matrix.width
     return -(-vocab_size // 32) if name == "mask" and matrix.dtype != "bool" else vocab_size
@@ -59,122 +71,134 @@ def _rows_each(call: Call, name: str) -> int:
     return {"tokens": 1, "draft_probs": call.positions - 1}.get(name, call.positions)
 
 
-def buffer_needs(call: Call, plan: Plan, vocab_size: int, rows: int) -> dict[str, int]:
-    """The words of scratch, and of staging for each host input, that a piece of `rows` needs."""
-    needs = {"scratch": rows * plan.row_words}
-    for name, matrix in call.inputs.items():
-        if matrix.address is None:
-            elements = max(rows * _rows_each(call, name), 1) * _columns(matrix, name, vocab_size)
-            needs[name] = round_up(elements * ITEM_BYTES[matrix.dtype], 16) // 4
-    return needs
-
-
 def table_words(rows: int) -> int:
     return round_up(rows, 64)
 
 
 class Workspace:
-    """A sampler has one, and so has each batch."""
+    """A sampler has one, and so has each batch. `table` says where each row's block begins."""
 
     def __init__(self, queue: Queue, planner: Planner) -> None:
         self._queue, self._planner, self._vocab_size = queue, planner, planner.vocabulary.size
         self._largest = planner.limits.buffer_bytes // 4
-        self._buffers: dict[str, Buffer] = {}
-        self._pieces: dict[tuple[Any, ...], list[Piece]] = {}
+        self.table: Buffer | None = None
+        self.listed: list[int] | None = None  # what the table is known to hold
+        self.scratch = Scratch()
         # Whatever a graph points into stays for the workspace's life.
         self.captured: list[Delivery | None] = []
-        self._retired: list[Buffer] = []
+        self._retired: set[Buffer] = set()
 
     @property
     def words(self) -> int:
-        return sum(buffer.words for buffer in (*self._buffers.values(), *self._retired))
+        return self.table_words + sum(
+            buffer.words for buffer in {*self.scratch.buffers.values(), *self._retired}
+        )
 
     @property
     def table_words(self) -> int:
-        return self._size("blocks")
+        return self.table.words if self.table else 0
 
     @property
     def host_words(self) -> int:
-        return sum(buffer.host_words for buffer in self._buffers.values())
+        return sum(buffer.host_words for buffer in self.scratch.buffers.values())
 
-    def clear(self) -> None:
-        self._pieces.clear()
-        self._buffers.clear()
-
-    def set_blocks(self, blocks: list[int]) -> None:
-        self._reserve({"blocks": table_words(len(blocks))}, generous=False)
-        self._queue.write(self._buffers["blocks"], 0, np.array(blocks, np.uint32))
+    def list_blocks(self, blocks: list[int]) -> None:
+        self.listed = None
+        if self.table is None or self.table.words < len(blocks):
+            self.table = None
+            self.table = self._queue.allocate(table_words(len(blocks)))
+        self._queue.write(self.table, 0, np.array(blocks, np.uint32))
+        self.listed = blocks
 
     def reserve_scratch(self, row_words: int, rows: int, allowed: int) -> None:
         rows = max(1, min(rows, min(allowed, _USUAL_WORDS, self._largest) // row_words))
         self._reserve({"scratch": rows * row_words}, generous=False)
 
-    def cached(self, call: Call, rows: Rows) -> list[Piece] | None:
-        return self._pieces.get(self._key(call, rows))
+    def one_row_words(self, call: Call, rows: Rows) -> int:
+        """The least scratch that the call can make do with."""
+        return sum(self._needs(call, self._plan(call, rows, frugal=True), 1).values())
 
-    def cut(self, call: Call, rows: Rows, allowed: int | None) -> list[Piece]:
-        """Plans the rows in pieces, with buffers that bring the workspace to at most `allowed` words."""
-        plan = Plan(self._planner, call, rows, frugal=allowed is not None)
+    def planned(self, call: Call, rows: Rows, limit: int | None) -> Pieces | None:
+        return self.scratch.plans.get(self._key(call, rows, limit))
+
+    def cut(self, call: Call, rows: Rows, limit: int | None, spare: int) -> Pieces:
+        """Plans the rows in pieces. Under a limit, the workspace may grow by `spare` words."""
+        allowed = None if limit is None else self.words + spare
+        plan = self._plan(call, rows, frugal=limit is not None)
         at_once = self._rows_at_once(call, plan, rows.size, allowed)
-        needs = buffer_needs(call, plan, self._vocab_size, at_once)
+        needs = self._needs(call, plan, at_once)
         growth = sum(words for name, words in needs.items() if words > self._size(name))
         if allowed is not None and self.words + growth > allowed and not self.captured:
-            self._buffers = {"blocks": self._buffers["blocks"]}
-            self._pieces.clear()
-            self._queue.forget()
+            self.scratch = Scratch()
         self._reserve(needs, generous=allowed is None)
+        closing = None
+        if at_once < rows.size and call.draws and call.append:
+            plan = self._plan(replace(call, append=False), rows, frugal=limit is not None)
+            closing = self._queue.load(self._planner.append_results(call, rows.size))
+        starts = range(0, rows.size, at_once)
         pieces = [
             self._piece(call, plan, rows.first + done, min(at_once, rows.size - done), done)
-            for done in range(0, rows.size, at_once)
+            for done in starts
         ]
-        if len(self._pieces) >= _MOST_PLANS:
-            self._pieces.clear()
-        self._pieces[self._key(call, rows)] = pieces
-        return pieces
+        self.scratch.remember(self._key(call, rows, limit), planned := Pieces(pieces, closing))
+        return planned
 
-    def run(self, call: Call, pieces: list[Piece], state: Any, delivery: Delivery | None) -> None:
-        queue, buffers = self._queue, self._buffers
-        own = self._own_handles(state)
-        for first_row, rows, shares, program in pieces:
-            handles: list[Any] = [None] * len(INPUTS)
-            for name, slot, part, columns, element in shares:
+    def handles(self, state: Any) -> list[Any]:
+        """For every buffer ahead of the results; the inputs' are still None."""
+        assert self.table
+        scratch = self.scratch.buffers.get("scratch")
+        return [*[None] * len(INPUTS), self.table.handle, state, scratch and scratch.handle]
+
+    def run(self, call: Call, planned: Pieces, state: Any, delivery: Delivery | None) -> None:
+        queue, buffers = self._queue, self.scratch.buffers
+        for first_row, rows, shares, program in planned.pieces:
+            handles = self.handles(state)
+            for name, part, columns, element in shares:
                 matrix = call.inputs[name]
                 if matrix.address is None:
-                    handles[slot] = queue.stage(buffers[name], matrix.data[part, :columns])
+                    handles[SLOTS[name]] = queue.stage(buffers[name], matrix.data[part, :columns])
                 else:
-                    handles[slot] = queue.address(matrix, element)[0]
-            program([*handles, *own, *(delivery.bind(first_row, rows) if delivery else (None, None, None))])
+                    handles[SLOTS[name]] = queue.address(matrix, element)[0]
+            results = delivery.bind(first_row, rows) if delivery else ()
+            program([*handles, *results])
             if delivery:
                 delivery.collect(first_row, rows)
+        if planned.closing:
+            planned.closing([*self.handles(state), *results])
 
-    def ready(self, call: Call, piece: Piece, state: Any) -> Ready:
-        staging = self._buffers["logits"] if call.inputs["logits"].address is None else None
-        handles = [None] * len(INPUTS) + self._own_handles(state)
-        return Ready(piece.program, handles, staging, self._vocab_size)
+    def _plan(self, call: Call, rows: Rows, *, frugal: bool) -> DrawPlan | None:
+        return DrawPlan(self._planner, call, rows, frugal=frugal) if call.draws else None
 
-    def _own_handles(self, state: Any) -> list[Any]:
-        scratch = self._buffers.get("scratch")
-        return [self._buffers["blocks"].handle, state, scratch and scratch.handle]
+    def _needs(self, call: Call, plan: DrawPlan | None, rows: int) -> dict[str, int]:
+        """The words of scratch, and of staging for each host input, that a piece of `rows` needs."""
+        needs = {"scratch": rows * plan.row_words if plan else 0}
+        for name, matrix in call.inputs.items():
+            if matrix.address is None:
+                elements = max(rows * _rows_each(call, name), 1) * _columns(call, name, self._vocab_size)
+                needs[name] = round_up(elements * ITEM_BYTES[matrix.dtype], 16) // 4
+        return needs
 
-    def _key(self, call: Call, rows: Rows) -> tuple[Any, ...]:
-        key: tuple[Any, ...] = call.action, call.positions, call.push, call.expansion, rows
+    def _key(self, call: Call, rows: Rows, limit: int | None) -> tuple[Any, ...]:
+        key: tuple[Any, ...] = call.action, call.positions, call.append, call.expansion, rows, limit
         for name, matrix in call.inputs.items():
             at = None if matrix.address is None else self._queue.address(matrix, 0)[1]
             key += name, matrix.dtype, matrix.rows, matrix.width, matrix.stride, at
         return key
 
     def _size(self, name: str) -> int:
-        return self._buffers[name].words if name in self._buffers else 0
+        buffer = self.scratch.buffers.get(name)
+        return buffer.words if buffer else 0
 
-    def _rows_at_once(self, call: Call, plan: Plan, rows: int, allowed: int | None) -> int:
-        one_row = buffer_needs(call, plan, self._vocab_size, 1)
+    def _rows_at_once(self, call: Call, plan: DrawPlan | None, rows: int, allowed: int | None) -> int:
+        one_row = self._needs(call, plan, 1)
         widest = max(*one_row.values(), self._vocab_size if call.expansion else 1)
         if widest > self._largest:
             raise MemoryLimitError(
                 f"one row needs a buffer of {4 * widest} bytes, and this device allows {4 * self._largest}; "
                 "use fewer drafts, or the select plan"
             )
-        rows = min(rows, self._planner.limits.groups, max(1, min(self._largest, _USUAL_WORDS) // widest))
+        most = self._planner.limits.groups if call.draws else rows
+        rows = min(rows, most, max(1, min(self._largest, _USUAL_WORDS) // widest))
         for name, matrix in call.inputs.items():
             span = matrix.stride * _rows_each(call, name)
             if span - matrix.stride > _INDEXABLE:
@@ -195,33 +219,33 @@ class Workspace:
 
     def _reserve(self, needs: dict[str, int], generous: bool) -> None:
         for name, words in needs.items():
-            old = self._buffers.get(name)
-            if words <= (old.words if old else 0):
+            had = self._size(name)
+            if words <= had:
                 continue
-            if old:
+            if had:
                 if generous:  # a batch that grows a row at a time must not reallocate each time
-                    words = max(words, min(old.words * 5 // 4, _USUAL_WORDS, self._largest))
-                self._retired += [old] if self.captured else []
-                del self._buffers[name], old
-                self._pieces.clear()  # they would lack the buffer, should the allocation fail
-                self._queue.forget()
-            self._buffers[name] = (self._queue.allocate_stage if name in _SLOT else self._queue.allocate)(
-                words
-            )
+                    words = max(words, min(had * 5 // 4, _USUAL_WORDS, self._largest))
+                if self.captured:
+                    self._retired.add(self.scratch.buffers[name])
+                self.scratch = Scratch(
+                    {other: each for other, each in self.scratch.buffers.items() if other != name}
+                )
+            allocate = self._queue.allocate_stage if name in INPUTS else self._queue.allocate
+            self.scratch.buffers[name] = allocate(words)
 
-    def _piece(self, call: Call, plan: Plan, first_row: int, rows: int, blocks_at: int) -> Piece:
-        shares, placements = [], {}
+    def _piece(self, call: Call, plan: DrawPlan | None, first_row: int, rows: int, blocks_at: int) -> Piece:
+        shares, placements = [], {"blocks_at": blocks_at}
         for name, matrix in call.inputs.items():
-            each, columns = _rows_each(call, name), _columns(matrix, name, self._vocab_size)
+            each, columns = _rows_each(call, name), _columns(call, name, self._vocab_size)
             part = slice(first_row * each, max((first_row + rows) * each, 1))
-            share = _Share(name, _SLOT[name], part, columns, part.start * matrix.stride)
-            at, stride = (
-                (0, columns)
-                if matrix.address is None
-                else (self._queue.address(matrix, share.element)[1], matrix.stride)
+            share = _Share(name, part, columns, part.start * matrix.stride)
+            on_host = matrix.address is None
+            placements[f"{name}_at"] = 0 if on_host else self._queue.address(matrix, share.element)[1]
+            placements[f"{name}_stride"] = (columns if on_host else matrix.stride) * (
+                part.stop - part.start > 1
             )
             shares.append(share)
-            placements[name] = Placement(at, stride if part.stop - part.start > 1 else 0)
-        return Piece(
-            first_row, rows, shares, self._queue.load(plan.launches(first_row, rows, blocks_at, placements))
+        launches = (
+            plan.launches(first_row, rows, placements) if plan else self._planner.edit(call, rows, placements)
         )
+        return Piece(first_row, rows, shares, self._queue.load(launches))

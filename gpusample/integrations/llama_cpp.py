@@ -11,13 +11,15 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from .. import checks
 from ..backends.base import Device
-from ..dispatch import get_device
+from ..engine.dispatch import get_device
 from ..engine.runtime import PLANS
 from ..errors import ParameterError
-from ..params import FIELD_CHECKS, SamplingParams, check_vocabulary
+from ..inputs import values
+from ..params import SamplingParams
 from ..presets.llama_cpp import ORDER
+from ..rules.declared import FIELD_CHECKS
+from ..rules.settings import check_vocabulary
 from ..sampler import Sampler
 from ..sequence import Sequence
 
@@ -87,7 +89,7 @@ class Llama(llama_cpp.Llama):
         **kwargs: Any,
     ) -> None:
         self.extra = extra
-        self._backend, self._plan = get_device(backend).label, checks.choice("plan", plan, PLANS)
+        self._backend, self._plan = get_device(backend).label, values.choice("plan", plan, PLANS)
         self._loading_began = True
         super().__init__(model_path, **kwargs)
 
@@ -98,7 +100,7 @@ class Llama(llama_cpp.Llama):
     @extra.setter
     def extra(self, extra: SamplingParams) -> None:
         if not isinstance(extra, SamplingParams):
-            raise checks.refusal("extra", "a SamplingParams", extra)
+            raise values.refusal("extra", "a SamplingParams", extra)
         for name, remedy in _NOT_EXTRA.items():
             if getattr(extra, name) != getattr(_NEUTRAL, name):
                 raise ParameterError(name, f"extra cannot set {name}; {remedy}")
@@ -183,9 +185,9 @@ class Llama(llama_cpp.Llama):
 
     def _params(self, arguments: Mapping[str, Any]) -> SamplingParams:
         """The arguments, with the meaning that llama-cpp-python gives them."""
-        arguments = {**arguments, "top_k": max(checks.integer("top_k", arguments["top_k"]), 0)}
+        arguments = {**arguments, "top_k": max(values.integer("top_k", arguments["top_k"]), 0)}
         if (
-            checks.real("temp", arguments["temp"]) <= 0
+            values.real("temp", arguments["temp"]) <= 0
         ):  # both greedy and the raw distribution skip the filters
             raw = arguments["temp"] < 0
             arguments |= {"temp": 1 if raw else 0, "top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 1}

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from .. import checks
 from ..backends.base import Device
 from ..errors import NoTokenError, ParameterError
+from ..inputs import values
 from ..params import SamplingParams
 from ..result import Result, Status
 from ..sampler import Sampler
@@ -81,7 +81,7 @@ def generate(
     _refuse_unsupported(settings)
 
     eos = settings.get("eos_token_id")
-    ends = checks.token_ids("eos_token_id", () if eos is None else torch.as_tensor(eos).reshape(-1))
+    ends = values.token_ids("eos_token_id", () if eos is None else torch.as_tensor(eos).reshape(-1))
     pad = settings.get("pad_token_id")
     choices = settings.get("num_return_sequences") or 1
     with ExitStack() as cleanup:
@@ -140,7 +140,7 @@ def _refuse_unsupported(settings: dict[str, Any]) -> None:
 def _prepared(params: Any, ends: tuple[int, ...]) -> SamplingParams | list[SamplingParams]:
     def with_ends(each: Any) -> SamplingParams:
         if not isinstance(each, SamplingParams):
-            raise checks.refusal("params", "a SamplingParams, or a list with one for each prompt", params)
+            raise values.refusal("params", "a SamplingParams, or a list with one for each prompt", params)
         if each.logprobs is not None:
             raise ParameterError(
                 "logprobs", "generate cannot return logprobs; use a Sampler, or output_logits"

@@ -1,12 +1,12 @@
 """Every stage, alone and in chains, on rows that take each path through the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..params import STAGES
+from ..rules.filters import FILTERS
 from . import inputs
 from .inputs import INF, NAN
 from .trial import Case, Settings, Trial, seeded
@@ -92,6 +92,18 @@ ASSORTED: list[Settings] = [
     {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, **XTC, "order": LLAMA_CPP_ORDER},
 ]
 
+# The golden tokens of `orders` pin these, whatever other filters there are.
+_ORDER = (
+    "temperature",
+    "top_n_sigma",
+    "top_k",
+    "top_p",
+    "min_p",
+    "typical_p",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "xtc",
+)
 _EVERY_STAGE: Settings = {
     "temperature": 1.7, "top_n_sigma": 4, "top_k": 300, "top_p": 0.97, "min_p": 0.001, "typical_p": 0.95,
     "epsilon_cutoff": 1e-4, "eta_cutoff": 1e-3, **XTC,
@@ -102,9 +114,19 @@ def _stage(settings: list[Settings], trial: Trial) -> None:
     trial.alone_and_mixed(np.vstack([inputs.peaked(1, 3, WIDTH), inputs.bell(3, 1, WIDTH, 1)]), settings)
 
 
+def _examples(examples: Iterable[Mapping[str, Any]], trial: Trial) -> None:
+    """A filter's own, also on rows of ties and of special values."""
+    settings = [dict(each) for each in examples]
+    _stage(settings, trial)
+    awkward = np.vstack(
+        [np.zeros((1, WIDTH), np.float32), inputs.levels(13, 1, WIDTH, 24), special_rows(WIDTH)]
+    )
+    trial.alone_and_mixed(awkward, settings)
+
+
 def _orders(trial: Trial) -> None:
     """Each stage comes first twice."""
-    orders = [[*stages[at:], *stages[:at]] for stages in (STAGES, STAGES[::-1]) for at in range(len(STAGES))]
+    orders = [[*stages[at:], *stages[:at]] for stages in (_ORDER, _ORDER[::-1]) for at in range(len(_ORDER))]
     params = seeded(
         {**_EVERY_STAGE, "order": order, "dynatemp_range": index % 2, "min_keep": 1 + index % 3}
         for index, order in enumerate(orders)
@@ -169,6 +191,11 @@ _ROWS: dict[str, Callable[[], Any]] = {
 
 CASES: dict[str, Case] = {
     **{name: partial(_stage, settings) for name, settings in BY_STAGE.items()},
+    **{
+        name.replace("_", "-"): partial(_examples, each.examples)
+        for name, each in FILTERS.items()
+        if each.examples
+    },
     "orders": _orders,
     **{name: partial(_rows, make) for name, make in _ROWS.items()},
     "nan-and-infinities": _special,

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..libraries import Library, TensorView
+from ..inputs.array_libraries import Library, TensorView
 
 INF, NAN = float("inf"), float("nan")
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..params import SamplingParams
-from ..reference import noise
+from ..rules import noise
 from ..stateless import sample
 from . import inputs
 from .filters import WIDTH

@@ -4,19 +4,19 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .. import checks
 from ..errors import ParameterError
-from ..params import SamplingParams, Tokenize
-from .request import Request
+from ..inputs import values
+from ..rules.settings import Settings
+from .request import Request, Tokenize
 
-_DEFAULTS = SamplingParams(temperature=0, top_k=50)
+DEFAULTS = {"temperature": 0, "top_k": 50}
 _SAMPLING_ONLY = ("top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
-def read(settings: Any, defaults: SamplingParams | None, tokenize: Tokenize | None) -> SamplingParams:
+def read(settings: Any, defaults: Settings, tokenize: Tokenize | None) -> Settings:
     if hasattr(settings, "to_dict"):  # a GenerationConfig
         settings = settings.to_dict()
-    request = Request(settings, _DEFAULTS if defaults is None else defaults, tokenize)
+    request = Request(settings, defaults, tokenize)
     _read_filters(request)
     _read_stopping(request)
     _read_sequence_bias(request)
@@ -35,7 +35,7 @@ def _read_filters(request: Request) -> None:
     request.clamp("typical_p", high=1)
     for key in ("epsilon_cutoff", "eta_cutoff"):
         if key in request.settings:
-            cutoff = checks.real(key, request.settings[key])
+            cutoff = values.real(key, request.settings[key])
             request.changes[key] = cutoff if 0 < cutoff < 1 else 0
 
     # As in generate(), a call that leaves do_sample out takes it from the model.
@@ -54,10 +54,10 @@ def _read_stopping(request: Request) -> None:
     if "eos_token_id" in request.settings:
         eos = request.settings["eos_token_id"]
         ids = eos if isinstance(eos, Iterable) else [eos]
-        request.changes["stop_token_ids"] = checks.token_ids("eos_token_id", ids)
+        request.changes["stop_token_ids"] = values.token_ids("eos_token_id", ids)
     if "min_new_tokens" in request.settings:
         request.rename("min_new_tokens", "min_tokens")
-    elif checks.integer("min_length", request.settings.get("min_length", 0)) > 1:  # any prompt reaches 1
+    elif values.integer("min_length", request.settings.get("min_length", 0)) > 1:  # any prompt reaches 1
         raise ParameterError(
             "min_length", "min_length counts the prompt, whose length is not known here; use min_new_tokens"
         )
@@ -66,12 +66,12 @@ def _read_stopping(request: Request) -> None:
 def _read_sequence_bias(request: Request) -> None:
     key = "sequence_bias"
     value = request.settings.get(key, ())
-    entries = value.items() if isinstance(value, Mapping) else checks.items(key, value, "[ids, bias] pairs")
+    entries = value.items() if isinstance(value, Mapping) else values.items(key, value, "[ids, bias] pairs")
     biases = {}  # the last entry for a sequence wins
     for entry in entries:
         if not isinstance(entry, list | tuple) or len(entry) != 2:
-            raise checks.refusal(key, "a list of [ids, bias] pairs", value)
-        biases[checks.token_ids(key, entry[0])] = checks.bias(key, entry[1])
+            raise values.refusal(key, "a list of [ids, bias] pairs", value)
+        biases[values.token_ids(key, entry[0])] = values.bias(key, entry[1])
 
     request.set_biases(key, [(ids[0], bias) for ids, bias in biases.items() if len(ids) == 1])
     longer = {ids: bias for ids, bias in biases.items() if len(ids) != 1 and bias != 0}
@@ -84,13 +84,13 @@ def _read_sequence_bias(request: Request) -> None:
 
 def _read_bans(request: Request) -> None:
     settings = request.settings
-    words = checks.items("bad_words_ids", settings.get("bad_words_ids", ()), "lists of token ids")
-    ids = (checks.token_ids("bad_words_ids", word) for word in words)
+    words = values.items("bad_words_ids", settings.get("bad_words_ids", ()), "lists of token ids")
+    ids = (values.token_ids("bad_words_ids", word) for word in words)
     stops = {(token,) for token in request["stop_token_ids"]}  # transformers never lets these be bad words
     request.ban("bad_words_ids", [word for word in ids if word not in stops])
 
     # Bans, not biases: transformers lets these ids lie outside the vocabulary.
-    suppressed = checks.token_ids("suppress_tokens", settings.get("suppress_tokens", ()))
+    suppressed = values.token_ids("suppress_tokens", settings.get("suppress_tokens", ()))
     request.ban("suppress_tokens", [[token] for token in suppressed])
 
 

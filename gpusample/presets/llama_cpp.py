@@ -3,17 +3,22 @@
 import math
 from collections.abc import Mapping
 
-from .. import checks
 from ..errors import ParameterError
-from ..params import SamplingParams, Tokenize
+from ..inputs import values
+from ..rules.settings import Settings
 from .openai import read_logprobs
-from .request import NEUTRAL, Request
+from .request import NEUTRAL, Request, Tokenize
 
 ORDER = ("top_n_sigma", "top_k", "typical_p", "top_p", "min_p", "xtc", "temperature")
 
-_DEFAULTS = SamplingParams(
-    temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, penalty_window=64, dry_window=64
-)
+DEFAULTS = {
+    "temperature": 0.8,
+    "top_k": 40,
+    "top_p": 0.95,
+    "min_p": 0.05,
+    "penalty_window": 64,
+    "dry_window": 64,
+}
 _DEFAULT_BREAKERS = ("\n", ":", '"', "*")
 _RANDOM_SEED = 2**32 - 1
 
@@ -36,8 +41,8 @@ _BY_NAME = {name: sampler for sampler, (_, names, _) in _SAMPLERS.items() for na
 _SWITCHES = {sampler: fields for sampler, (_, _, fields) in _SAMPLERS.items()}
 
 
-def read(settings: object, defaults: SamplingParams | None, tokenize: Tokenize | None) -> SamplingParams:
-    request = Request(settings, _DEFAULTS if defaults is None else defaults, tokenize)
+def read(settings: object, defaults: Settings, tokenize: Tokenize | None) -> Settings:
+    request = Request(settings, defaults, tokenize)
     request.refuse("mirostat", "mirostat", 0)
     read_basics(request)
     request.clamp("top_n_sigma", low=0)
@@ -68,7 +73,7 @@ def read_basics(request: Request) -> None:
 
 def _read_window(request: Request, key: str, field: str) -> None:
     if key in request.settings:
-        window = checks.integer(key, request.settings[key], -1)
+        window = values.integer(key, request.settings[key], -1)
         request.changes[field] = None if window == -1 else window
 
 
@@ -83,9 +88,9 @@ def _parse_samplers(value: object) -> list[str]:
     """A string of letters or a list of names. llama.cpp passes over those that it does not know."""
     if isinstance(value, str):
         return [_BY_LETTER[letter] for letter in value if letter in _BY_LETTER]
-    names = checks.items("samplers", value, "sampler names")
+    names = values.items("samplers", value, "sampler names")
     if not all(isinstance(name, str) for name in names):
-        raise checks.refusal("samplers", "a list of sampler names", value)
+        raise values.refusal("samplers", "a list of sampler names", value)
     plain = (name.lower().replace("_", "").replace("-", "") for name in names)
     return [_BY_NAME[name] for name in plain if name in _BY_NAME]
 
@@ -93,7 +98,7 @@ def _parse_samplers(value: object) -> list[str]:
 def _read_samplers(request: Request) -> tuple[str, ...]:
     """Switches off what `samplers` leaves out, and returns the order of the filters."""
     listed = _parse_samplers(request.settings["samplers"]) if "samplers" in request.settings else None
-    adaptive = checks.real("adaptive_target", request.settings.get("adaptive_target", -1)) >= 0
+    adaptive = values.real("adaptive_target", request.settings.get("adaptive_target", -1)) >= 0
     if adaptive and (listed is None or "adaptive_p" in listed):
         request.refuse("adaptive_target", "adaptive-p")
     if listed is None:
@@ -120,12 +125,12 @@ def _read_dry(request: Request) -> None:
     if not _is_on(request, "dry"):
         return  # clients send their breakers with every request, and those should need no tokenizer
     request.copy("dry_allowed_length")
-    if checks.real("dry_base", request.settings.get("dry_base", 0)) >= 1:  # less means the default
+    if values.real("dry_base", request.settings.get("dry_base", 0)) >= 1:  # less means the default
         request.copy("dry_base")
 
     key = "dry_sequence_breakers"
     base = request.base
-    breakers = checks.items(key, request.settings.get(key, _DEFAULT_BREAKERS), "strings")
+    breakers = values.items(key, request.settings.get(key, _DEFAULT_BREAKERS), "strings")
     if breakers == _DEFAULT_BREAKERS and (base.dry_breaker_ids or base.dry_multiplier):
         return  # the defaults say which ids the usual breakers are
     request.changes["dry_breaker_ids"] = [_breaker_id(request, key, item) for item in breakers if item != ""]
@@ -133,22 +138,22 @@ def _read_dry(request: Request) -> None:
 
 def _breaker_id(request: Request, key: str, breaker: object) -> int:
     if not isinstance(breaker, str):
-        return checks.token_id(key, breaker)
+        return values.token_id(key, breaker)
     ids = request.tokenize(key, breaker)
     # SentencePiece may put a space token before a lone character.
     if len(ids) == 1 or (len(ids) == 2 and len(breaker.encode()) == 1):
         return ids[-1]
-    raise ParameterError(key, f"{key} must be one token each, but {checks.brief(breaker)} is {len(ids)}")
+    raise ParameterError(key, f"{key} must be one token each, but {values.brief(breaker)} is {len(ids)}")
 
 
 def _read_biases(request: Request) -> None:
     key = "logit_bias"
     value = request.settings.get(key, ())
     if isinstance(value, Mapping):
-        value = [(checks.spelled_id(target), bias) for target, bias in value.items()]
-    pairs = checks.items(key, value, "[token, bias] pairs")
+        value = [(values.spelled_id(target), bias) for target, bias in value.items()]
+    pairs = values.items(key, value, "[token, bias] pairs")
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-        raise checks.refusal(key, "a list of [token, bias] pairs", value)
+        raise values.refusal(key, "a list of [token, bias] pairs", value)
     request.set_biases(key, [(target, -math.inf if bias is False else bias) for target, bias in pairs])
 
     if request.flag("ignore_eos"):

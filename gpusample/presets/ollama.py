@@ -1,20 +1,21 @@
 """Requests to Ollama's chat and generate endpoints. Ollama hands the sampling to llama.cpp."""
 
-from .. import checks
-from ..params import FIELD_CHECKS, SamplingParams, Tokenize
+from ..inputs import values
+from ..rules.declared import FIELD_CHECKS
+from ..rules.settings import Settings
 from .llama_cpp import ORDER, read_basics
-from .request import Request, mapping
+from .request import Request, Tokenize, mapping
 
-_DEFAULTS = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, penalty_window=64)
+DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "penalty_window": 64}
 
 
-def read(settings: object, defaults: SamplingParams | None, tokenize: Tokenize | None) -> SamplingParams:
+def read(settings: object, defaults: Settings, tokenize: Tokenize | None) -> Settings:
     body = mapping("settings", settings)
     options = mapping("options", body.get("options", {}))
-    request = Request(options, _DEFAULTS if defaults is None else defaults, tokenize)
+    request = Request(options, defaults, tokenize)
     read_basics(request)
     if "logprobs" in body:
-        wanted = checks.flag("logprobs", body["logprobs"])
+        wanted = values.flag("logprobs", body["logprobs"])
         top = FIELD_CHECKS["logprobs"]("top_logprobs", body.get("top_logprobs", 0))
         request.changes["logprobs"] = top if wanted else None
     return request.build(order=ORDER, penalize_prompt="all")

@@ -1,29 +1,30 @@
 """What the presets share: laying a request over its defaults, and refusing under the request's own keys."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .. import checks
 from ..errors import ParameterError
-from ..params import FIELD_CHECKS, SamplingParams, Tokenize
+from ..inputs import values
+from ..rules.declared import FIELD_CHECKS
+from ..rules.settings import Settings
 
-NEUTRAL = SamplingParams()
+Tokenize = Callable[[str], Sequence[int]]
+NEUTRAL = Settings()
 
 
 def mapping(name: str, value: object) -> dict[Any, Any]:
     """A JSON object without its nulls, which every source reads as left out."""
     if not isinstance(value, Mapping):
-        raise checks.refusal(name, "a mapping, such as a JSON object", value)
+        raise values.refusal(name, "a mapping, such as a JSON object", value)
+    values.check_length(name, value, "keys")
     return {key: member for key, member in value.items() if member is not None}
 
 
 class Request:
     """One source's `settings`, and the `changes` that they make to the `base` parameters."""
 
-    def __init__(self, settings: object, base: SamplingParams, tokenize: Tokenize | None) -> None:
-        if not isinstance(base, SamplingParams):
-            raise checks.refusal("defaults", "a SamplingParams", base)
+    def __init__(self, settings: object, base: Settings, tokenize: Tokenize | None) -> None:
         self.settings = mapping("settings", settings)
         self.base = base
         self.changes: dict[str, Any] = {}
@@ -45,11 +46,11 @@ class Request:
     def clamp(self, key: str, low: float = -math.inf, high: float = math.inf) -> None:
         """Reads a number that the source holds within bounds, where we would refuse it."""
         if key in self.settings:
-            number = min(max(checks.real(key, self.settings[key]), low), high)
+            number = min(max(values.real(key, self.settings[key]), low), high)
             self.changes[key] = FIELD_CHECKS[key](key, number)
 
     def flag(self, key: str) -> bool:
-        return checks.flag(key, self.settings.get(key, False))
+        return values.flag(key, self.settings.get(key, False))
 
     def refuse(self, key: str, what: str, *neutral: object) -> None:
         """Refuses a key that is set to anything but a `neutral` value."""
@@ -67,25 +68,25 @@ class Request:
     def tokenize(self, key: str, text: object) -> tuple[int, ...]:
         # JSON can spell half of a surrogate pair, on which tokenizers raise.
         if not isinstance(text, str) or any("\ud800" <= character <= "\udfff" for character in text):
-            raise ParameterError(key, f"{key} takes valid text here, not {checks.brief(text)}")
+            raise ParameterError(key, f"{key} takes valid text here, not {values.brief(text)}")
         if self._tokenize is None:
             raise ParameterError(
-                key, f"{key} holds the text {checks.brief(text)} where token ids are needed; pass tokenize="
+                key, f"{key} holds the text {values.brief(text)} where token ids are needed; pass tokenize="
             )
-        return checks.token_ids(key, self._tokenize(text))
+        return values.token_ids(key, self._tokenize(text))
 
     def set_biases(self, key: str, pairs: Iterable[tuple[object, object]]) -> None:
         """Reads (token id or text, bias) pairs. Text biases each of its tokens, and repeats add up."""
         biases: dict[int, float] = {}
         for target, value in pairs:
-            bias = checks.bias(key, value)
-            ids = self.tokenize(key, target) if isinstance(target, str) else [checks.token_id(key, target)]
+            bias = values.bias(key, value)
+            ids = self.tokenize(key, target) if isinstance(target, str) else [values.token_id(key, target)]
             for token in ids:
                 biases[token] = biases.get(token, 0.0) + bias
         if biases:
             self.changes["logit_bias"] = FIELD_CHECKS["logit_bias"](key, biases)
 
-    def build(self, *, order: tuple[str, ...], penalize_prompt: str) -> SamplingParams:
+    def build(self, *, order: tuple[str, ...], penalize_prompt: str) -> Settings:
         """The parameters under the source's rules, which win over those of the defaults."""
         fields = {"order": order, "penalize_prompt": penalize_prompt, "repetition_compounds": False}
         greedy = {}

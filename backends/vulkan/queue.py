@@ -1,0 +1,166 @@
+"""One sampler's work on a Vulkan device. Every submission is waited for, so results are copies."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import MemoryLimitError
+from ...inputs.array_libraries import Library
+from ...inputs.matrices import Matrix
+from ..kernels import Kernel, Launch
+from ..queue import Buffer, CopiedDelivery, Program, Queue, transfer_size
+from ..results import Delivery
+from .manager import Dispatch, Manager
+from .recording import Recording
+
+_COPY = Kernel("copy", 256)
+_COPY_SLOTS = {"copied_from": 0, "copied_to": 1, "copy_order": 2}
+_COPY_GROUPS = 128
+_TRANSFER_WORDS = 1 << 22
+_DIRECT_WORDS = 1 << 8  # kernels read an input this small straight from host memory
+_MOST_RECORDINGS = 128
+
+
+class _Staged(NamedTuple):
+    host: Any
+    device: Any
+    words: int
+
+
+class _Mapped(NamedTuple):
+    """A tensor that the host can reach, and its words."""
+
+    tensor: Any
+    words: Any
+
+
+def _drop(manager: Manager, recordings: dict[Any, Recording]) -> None:
+    if not manager.device.forked:
+        recordings.clear()
+
+
+def _dispatch(launch: Launch, handles: list[Any]) -> Dispatch:
+    return Dispatch(launch, [handles[slot] for slot in launch.slots])
+
+
+class VulkanQueue(Queue):
+    def __init__(self, manager: Manager) -> None:
+        self._manager = manager
+        self._transfers: dict[str, Buffer] = {}
+        self._recordings: dict[tuple[Any, ...], Recording] = {}  # oldest first
+
+    def begin(self, inputs: dict[str, Matrix]) -> None:
+        self._manager.check_alive()
+        for matrix in inputs.values():
+            if matrix.address is not None and matrix.library.backend is not self._manager.device:
+                matrix.move_to_host()
+
+    def resume(self, library: Library) -> bool:
+        self._manager.check_alive()
+        return True
+
+    def address(self, matrix: Matrix, element: int) -> tuple[Any, int]:
+        return matrix.address, element
+
+    def allocate(self, words: int) -> Buffer:
+        return self._buffer(self._manager.tensor(words, "storage"), words)
+
+    def allocate_stage(self, words: int) -> Buffer:
+        manager = self._manager
+        if not manager.shares_memory and (mapped := manager.mapped_tensor(words)):
+            return self._buffer(mapped, words, _Mapped(mapped, mapped.data()))
+        host = manager.tensor(words, "host")
+        direct = manager.shares_memory or words <= _DIRECT_WORDS
+        handle = host if direct else manager.tensor(words, "storage")
+        return self._buffer(handle, words, _Mapped(host, host.data()), 0 if direct else words)
+
+    def stage(self, buffer: Buffer, array: Any) -> Any:
+        host, words = buffer.owner
+        np.ndarray(array.shape, array.dtype, words)[...] = array
+        return host if buffer.handle is host else _Staged(host, buffer.handle, -(-array.nbytes // 4))
+
+    def movable(self, buffer: Buffer) -> Any:
+        return buffer.handle
+
+    def write(self, buffer: Buffer, start: int, words: Any) -> None:
+        self._manager.check_alive()
+        for done in range(0, len(words), _TRANSFER_WORDS):
+            part = words[done : done + _TRANSFER_WORDS]
+            upload = self.landing("upload", len(part))
+            upload.owner[: len(part)] = part.view(np.int32)
+            self.copy(buffer, start + done, upload, 0, len(part))
+
+    def read(self, buffer: Buffer, start: int, count: int) -> Any:
+        words = np.empty(count, np.int32)
+        for done in range(0, count, _TRANSFER_WORDS):
+            part = words[done : done + _TRANSFER_WORDS]
+            download = self.landing("download", len(part))
+            self.copy(download, 0, buffer, start + done, len(part))
+            part[:] = download.owner[: len(part)]
+        return words.view(np.uint32)
+
+    def copy(self, target: Buffer, target_start: int, source: Buffer, source_start: int, count: int) -> None:
+        self._manager.check_alive()
+        order = self.landing("order", 4)
+        order.owner[:3] = source_start, target_start, count
+        launch = Launch.of(_COPY, (_COPY_GROUPS if count > 4096 else 1, 1, 1), _COPY_SLOTS, {})
+        self._submit(launch.grid, [launch], [source.handle, target.handle, order.handle])
+
+    def load(self, launches: list[Launch]) -> Program:
+        return partial(self._submit, object(), launches)
+
+    def deliver(self, fields: Any, library: Library, width: int) -> Delivery:
+        if 4 * fields.words > self._manager.device.limits.buffer_bytes:
+            raise MemoryLimitError(
+                "the results exceed the device's largest buffer; use fewer rows or logprobs"
+            )
+        return CopiedDelivery(self, fields, library, width)
+
+    def landing(self, name: str, words: int) -> Buffer:
+        buffer = self._transfers.get(name)
+        if buffer is None or buffer.words < words:
+            # The stock build has no barrier towards the host, but for the one in a device tensor's copy back.
+            kind = "device" if self._manager.is_stock and name not in ("upload", "order") else "host"
+            words = transfer_size(words, 1024, _TRANSFER_WORDS)
+            tensor = self._manager.tensor(words, kind)
+            buffer = self._transfers[name] = self._buffer(tensor, words, tensor.data().view(np.int32))
+        return buffer
+
+    def landed(self, landing: Buffer, count: int) -> Any:
+        return landing.owner[:count].copy()
+
+    def trim(self) -> None:
+        self._transfers.clear()
+
+    def host_bytes(self) -> int:
+        return sum(4 * buffer.words for buffer in self._transfers.values())
+
+    def _buffer(self, tensor: Any, words: int, owner: Any = None, host_words: int = 0) -> Buffer:
+        """Recordings would keep its tensor alive, so they go when it does."""
+        buffer = Buffer(tensor, words, owner, host_words)
+        weakref.finalize(buffer, _drop, self._manager, self._recordings).atexit = False
+        return buffer
+
+    def _submit(self, name: object, launches: list[Launch], handles: list[Any]) -> None:
+        """`name` stands for the launches, which are slow to hash."""
+        key = name, *handles
+        recording = self._recordings.get(key)
+        if recording is None:
+            recording = self._recordings[key] = self._record(launches, list(handles))
+            if len(self._recordings) > _MOST_RECORDINGS:
+                del self._recordings[next(iter(self._recordings))]
+        recording.run()
+
+    def _record(self, launches: list[Launch], handles: list[Any]) -> Recording:
+        uploads = []
+        for slot, staged in enumerate(handles):
+            if isinstance(staged, _Staged):
+                groups = min(-(-staged.words // (4 * _COPY.workgroup_size)), 8 * _COPY_GROUPS)
+                launch = Launch.of(_COPY, (groups, 1, 1), _COPY_SLOTS, {"copied_words": staged.words})
+                uploads.append(_dispatch(launch, [staged.host, staged.device, None]))
+                handles[slot] = staged.device
+        return Recording(self._manager, uploads + [_dispatch(launch, handles) for launch in launches])

@@ -1,0 +1,4 @@
+from .files import write_all
+
+if __name__ == "__main__":
+    write_all()

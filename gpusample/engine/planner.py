@@ -1,0 +1,252 @@
+"""Turns a call into a list of launches. Both GPU backends run what it plans."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..backends.base import Gpu
+from ..backends.kernels import Kernel, Launch
+from ..inputs.calls import Action, Call, Expansion, TokenRange
+from ..layout import scratch
+from ..layout.arguments import ONE_TYPE, SLOTS, Option
+from ..layout.needs import BOUNDED, COUNTED, PENALTIES, RESCORING, SEARCHES, Needs, Route
+from ..layout.results import Fields
+from ..layout.scratch import FEW_CANDIDATES, PACK, PREPARE_WORKGROUP, SEARCHED_AT_ONCE
+from ..layout.sizes import round_up
+from ..limits import MAX_DRAFT
+from .variants import Variants
+
+_BUSY_THREADS = 1 << 16  # enough of prepare's threads to fill a large GPU
+_MOST_CHUNKS = 8192  # more would slow the draw down
+_FEW_ROWS = 32
+_MOST_SURVEYS = 64  # more would only queue behind the rows
+_MOST_SINGLES = 1 << 14
+_SPARE_SINGLES = 512  # for biases and stop tokens
+
+
+class Rows(NamedTuple):
+    """Some of a call's rows, and what the planner must know about their sequences."""
+
+    first: int
+    size: int
+    total: int
+    needs: Needs
+    longest: int  # history
+
+
+class Planner:
+    """One sampler's choices of kernels."""
+
+    def __init__(self, device: Gpu, vocabulary: TokenRange, plan: str) -> None:
+        self.device, self.vocabulary, self.plan = device, vocabulary, plan
+        self.limits, self.variants = device.limits, Variants(device, vocabulary.size)
+
+    def per_sequence(
+        self, name: str, rows: int, scalars: Mapping[str, int], slots: Mapping[str, int] = SLOTS
+    ) -> list[Launch]:
+        """A kernel that changes histories, over any number of rows."""
+        kernel, most = self.variants.smallest(name, set()), self.limits.groups
+        common = {"vocab": self.vocabulary.size, "vocab_start": self.vocabulary.start, **scalars}
+        launches = []
+        for first in range(0, rows, most):
+            at = {
+                "blocks_at": first,
+                "tokens_at": common.get("tokens_at", 0) + first * common.get("tokens_stride", 0),
+            }
+            launches.append(Launch.of(kernel, (1, min(most, rows - first), 1), slots, common | at))
+        return launches
+
+    def edit(self, call: Call, rows: int, placements: Mapping[str, int]) -> list[Launch]:
+        name = "accept" if call.action == Action.ACCEPT else "rewind"
+        scalars = {"options": _token_options(call), "tokens_width": call.inputs["tokens"].width, **placements}
+        return self.per_sequence(name, rows, scalars)
+
+    def append_results(self, call: Call, rows: int) -> list[Launch]:
+        """Appends the tokens of a call that was drawn without appending them."""
+        scalars = {
+            "options": Option.UNLESS_STOPPED,
+            "tokens_width": call.positions,
+            "tokens_stride": call.positions,
+        }
+        return self.per_sequence("accept", rows, scalars, SLOTS | {"tokens": SLOTS["results"]})
+
+    def lengths(self, rows: int) -> list[Launch]:
+        kernel = self.variants.smallest("lengths", set())
+        groups = min(-(-rows // kernel.workgroup_size), self.limits.groups)
+        return [Launch.of(kernel, (groups, 1, 1), SLOTS, {"row_count": rows})]
+
+
+def _token_options(call: Call) -> int:
+    tokens = call.inputs.get("tokens")
+    return Option.WIDE_TOKENS if tokens and tokens.dtype == "int64" else 0
+
+
+class DrawPlan:
+    """A draw's scratch layout, from which the launches for any piece of its rows follow."""
+
+    def __init__(self, planner: Planner, call: Call, rows: Rows, *, frugal: bool) -> None:
+        """`frugal` says that memory is limited."""
+        needs, size, device = rows.needs, planner.vocabulary.size, planner.device
+        self._planner, self._call, self._needs = planner, call, needs
+        self._fields, draws = Fields.of(rows.total, call.positions, needs.top_n), rows.total * call.positions
+        self._sort = self._sorts(rows, frugal)
+        self._wants_total = call.expansion == Expansion.PROBS or "draft_probs" in call.inputs
+        self._race = Route.RACE in needs.routes and not (self._sort or self._wants_total or call.expansion)
+        self._raw = "raw" in needs.logprob_modes
+        self._rules = bool(needs.scoring or "mask" in call.inputs)
+        self._searched = rows.longest + MAX_DRAFT if needs.scoring & SEARCHES else 0
+        self._penalises_drafts = bool(needs.scoring & PENALTIES and call.positions > 1)
+        searches = self._searched or self._penalises_drafts
+        singles = min(
+            (rows.longest if needs.scoring & PENALTIES else 0) + _SPARE_SINGLES, size, _MOST_SINGLES
+        )
+        shift = self._chunk_shift(draws)
+        plain = not (self._rules or self._raw or self._race or self._sort)
+        self._contents = scratch.Contents(
+            chunk_shift=shift,
+            most_singles=round_up(singles, PREPARE_WORKGROUP)
+            if needs.scoring & COUNTED and not self._sort
+            else 0,
+            race=self._race,
+            # For many candidates, they save the draw more than they cost prepare.
+            pack_maxima=plain and shift == 2 and needs.candidates > FEW_CANDIDATES,
+            raw_sums=self._raw,
+            survey=self._raw and device.launches_beside and draws <= _MOST_SURVEYS,
+            most_matches=min(size, self._searched + needs.bad_words + 2 * MAX_DRAFT) if searches else 0,
+            sorted_ranks=round_up(size, planner.variants.tile) * self._sort,
+        )
+        self._scratch = scratch.lay_out(size, self._contents)
+        self.row_words = self._scratch["scratch_stride"] * call.positions  # of scratch, per sequence
+
+    def _sorts(self, rows: Rows, frugal: bool) -> bool:
+        """Sorting a few rows beats selecting more candidates than fit in shared memory."""
+        planner = self._planner
+        if planner.plan != "auto":
+            return planner.plan == "sort"
+        overflows = (
+            min(rows.needs.candidates, planner.vocabulary.size) > planner.variants.most_candidates * 3 // 4
+        )
+        return overflows and rows.total <= _FEW_ROWS and self._call.positions == 1 and not frugal
+
+    def _chunk_shift(self, draws: int) -> int:
+        """Small chunks give prepare more threads and the draw tighter bounds; large ones, less traffic."""
+        shift = 2
+        while not self._raw and shift < (3 if self._race else 4):
+            halved = self._planner.vocabulary.size // PACK >> shift + 1
+            plenty = shift == 2 and halved * draws >= 4 * _BUSY_THREADS
+            if halved < 8 * self._needs.candidates or not (plenty or halved >= _MOST_CHUNKS // 2):
+                break
+            shift += 1
+        return shift
+
+    def _features(self) -> set[str]:
+        inputs, needs = self._call.inputs, self._needs
+        mask = inputs.get("mask")
+        conditions = {
+            "RULES": self._rules,
+            "RARE_RULES": needs.scoring & RESCORING
+            or self._penalises_drafts
+            or (mask and mask.dtype == "bool"),
+            "DRAFT_PROBS": "draft_probs" in inputs,
+            "MANY": Route.MANY in needs.routes,
+            "ANY_ORDER": Route.ANY_ORDER in needs.routes,
+            "RACE": self._race,
+            "RAW_SUMS": self._raw,
+            ONE_TYPE[inputs["logits"].dtype]: True,
+        }
+        return {feature for feature, wanted in conditions.items() if wanted}
+
+    def _options(self, publishes: bool) -> int:
+        call, modes = self._call, self._needs.logprob_modes
+        mask, dtype = call.inputs.get("mask"), call.inputs["logits"].dtype
+        conditions = {
+            Option.FLOAT16: dtype == "float16",
+            Option.BFLOAT16: dtype == "bfloat16",
+            Option.MASK_WORDS: mask and mask.dtype != "bool",
+            Option.MASK_BYTES: mask and mask.dtype == "bool",
+            Option.DRAFT_PROBS: "draft_probs" in call.inputs,
+            Option.RACE: self._race,
+            Option.PACK_MAXIMA: self._contents.pack_maxima,
+            Option.PUBLISH: publishes,
+            Option.APPEND: call.append,
+            Option.TOTAL: self._wants_total,
+            Option.SUMMARY: not publishes or modes or call.expansion,
+            Option.LOGPROBS: modes,
+            Option.SCORES: call.expansion == Expansion.SCORES,
+        }
+        return _token_options(call) | sum(bit for bit, wanted in conditions.items() if wanted)
+
+    def _shortcuts(self) -> list[str]:
+        """The kernels that draw ahead of the general one. The race takes longer, so it starts first."""
+        if self._sort:
+            return ["sorted"]
+        return ["race"] * self._race + ["bounded"] * bool(self._needs.routes & BOUNDED)
+
+    def launches(self, first_row: int, rows: int, placements: Mapping[str, int]) -> list[Launch]:
+        """`placements` are the scalars that say where these rows' inputs and blocks lie."""
+        call, fields, variants, features = self._call, self._fields, self._planner.variants, self._features()
+        size, start = self._planner.vocabulary
+        processed = "processed" in self._needs.logprob_modes
+        # What scores the row again must do so before the history changes.
+        publishes = call.action == Action.DRAW and not (call.append and (processed or call.expansion))
+        options = self._options(publishes)
+        scalars = {
+            "vocab": size,
+            "vocab_start": start,
+            "positions": call.positions,
+            "run_length": variants.tile,
+        }
+        scalars |= {"first_row": first_row, "status_at": fields.status, "token_counts_at": fields.counts}
+        scalars |= {
+            "logprobs_at": fields.logprobs,
+            "top_n": max(fields.top_n, 0),
+            **self._scratch,
+            **placements,
+        }
+        launches: list[Launch] = []
+
+        def add(
+            kernel: Kernel, groups: int = 1, more: int = 0, *, on_demand: bool = False, **changed: int
+        ) -> None:
+            grid = groups, rows, 1 if kernel.name == "commit" else call.positions
+            launch = Launch.of(kernel, grid, SLOTS, scalars | changed | {"options": options | more})
+            launches.append(launch._replace(beside=bool(more & Option.BESIDE), on_demand=on_demand))
+
+        def kernel(name: str) -> Kernel:
+            return variants.smallest(name, features)
+
+        if self._contents.most_matches:
+            groups = max(1, -(-self._searched // (SEARCHED_AT_ONCE * kernel("search").workgroup_size)))
+            # Workgroups cannot wait for each other, so several need a launch between clearing and searching.
+            for phase in (Option.CLEAR | Option.SEARCH,) if groups == 1 else (Option.CLEAR, Option.SEARCH):
+                add(kernel("search"), groups, phase)
+        threads = scalars["chunks"] + scalars["most_singles"]
+        idle = threads * rows * call.positions <= _BUSY_THREADS  # then singles get threads of their own
+        add(kernel("prepare"), -(-(threads if idle else scalars["chunks"]) // PREPARE_WORKGROUP))
+        if self._sort:
+            tiles, run_length = -(-size // variants.tile), variants.tile
+            add(kernel("sort_tiles"), tiles)
+            while run_length < size:
+                add(kernel("merge"), tiles, run_length=run_length)
+                scalars |= {"sorted_at": scalars["merged_at"], "merged_at": scalars["sorted_at"]}
+                run_length *= 2
+
+        shortcuts = self._shortcuts()
+        for place, name in enumerate(shortcuts):
+            add(kernel(name), 1, Option.TWO_SHORTCUTS * (len(shortcuts) - 1) | Option.BESIDE * place)
+        if not shortcuts:
+            add(kernel("general"), 1, Option.EVERY_ROW)
+        logprobs = variants.smallest("logprobs", features if processed else set())
+        if self._contents.survey:
+            add(logprobs, 1, Option.SURVEY_ONLY | Option.BESIDE)
+        if shortcuts:
+            add(kernel("general"), on_demand=publishes)  # commit could not run twice
+
+        if self._needs.logprob_modes:
+            add(logprobs, 1, Option.SURVEYED * self._contents.survey)
+        if call.expansion:
+            add(kernel("expand"), -(-size // (PACK * kernel("expand").workgroup_size)))
+        if not publishes:
+            add(kernel("commit"))
+        return launches

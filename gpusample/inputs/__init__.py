@@ -1,0 +1,1 @@
+"""Users' arrays and arguments, checked."""

@@ -1,0 +1,267 @@
+"""The array libraries that inputs come from and results go back to. None is imported unasked."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+
+def _refuse_what_numpy_would_misread(value: Any) -> None:
+    def kinds_within(members: Any) -> set[type]:
+        kinds = set(map(type, members))
+        if list in kinds or tuple in kinds:
+            kinds.update(*(kinds_within(each) for each in members if isinstance(each, list | tuple)))
+        return kinds
+
+    kinds = kinds_within([value])
+    if any(kind.__module__.startswith("numpy.ma") for kind in kinds):
+        raise ValueError(
+            "a masked array's mask would be ignored; pass its data, and the allowed tokens as mask="
+        )
+    if kinds & {bool, np.bool_} and kinds - {bool, np.bool_, list, tuple, np.ndarray}:
+        raise ValueError("it holds bools among its numbers")
+
+
+class Library:
+    """NumPy. The other libraries say where they differ."""
+
+    backend: Any = None  # where the arrays live: the name or handle of a device, or None for the host
+    keeps_results = False  # on the CUDA device; otherwise they come back through `from_numpy`
+
+    def adopt(self, value: Any) -> Any:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        if type(value) is not np.ndarray:
+            _refuse_what_numpy_would_misread(value)
+        array = np.asarray(value)
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+    def dtype(self, array: Any) -> str:
+        return _name_of(array.dtype)
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        with np.errstate(over="ignore"):
+            return array.astype(dtype)
+
+    def to_numpy(self, array: Any) -> Any:
+        """bfloat16 comes as its bits, in uint16."""
+        return array.view(np.uint16) if self.dtype(array) == "bfloat16" else array
+
+    def from_numpy(self, array: Any) -> Any:
+        return array
+
+    def form(self, array: Any) -> tuple[Any, Any]:
+        """All that a call's checks depend on, and the array's address on a device."""
+        return (array.shape, array.dtype), None
+
+
+class DeviceLibrary(Library):
+    def locate(self, array: Any) -> tuple[Any, Any, int]:
+        """A two-dimensional array with adjacent columns, its address, and its row stride."""
+        raise NotImplementedError
+
+
+class CudaLibrary(DeviceLibrary):
+    """Arrays on one CUDA device."""
+
+    keeps_results = True
+
+    def __init__(self, index: int) -> None:
+        self.backend = f"cuda:{index}"
+        self.index = index
+
+    def stream(self) -> tuple[int, Any]:
+        """The current stream's handle, and what keeps it alive."""
+        raise NotImplementedError
+
+    def empty(self, words: int) -> tuple[Any, int]:
+        """An int32 array and its address."""
+        raise NotImplementedError
+
+    def as_floats(self, words: Any) -> Any:
+        return words.view(np.float32)
+
+
+class Torch(Library):
+    """PyTorch tensors that are not on a CUDA device."""
+
+    def __init__(self, device: Any) -> None:
+        self.torch = sys.modules["torch"]
+        self.device = device
+
+    def adopt(self, value: Any) -> Any:
+        return value.detach() if value.requires_grad else value
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        return array.to(getattr(self.torch, dtype))
+
+    def to_numpy(self, array: Any) -> Any:
+        if array.dtype == self.torch.bfloat16:
+            return array.cpu().view(self.torch.int16).numpy().view(np.uint16)
+        return array.cpu().numpy()
+
+    def from_numpy(self, array: Any) -> Any:
+        return self.torch.from_numpy(array).to(self.device)
+
+
+class TorchCuda(Torch, CudaLibrary):
+    def __init__(self, index: int) -> None:
+        Torch.__init__(self, f"cuda:{index}")
+        CudaLibrary.__init__(self, index)
+
+    def locate(self, array: Any) -> tuple[Any, Any, int]:
+        stride, step = array.stride()
+        if step != 1 and array.shape[1] > 1:
+            array = array.contiguous()
+            stride = array.shape[1]
+        return array, array.data_ptr(), stride
+
+    def form(self, array: Any) -> tuple[Any, Any]:
+        return (array.shape, array.stride(), array.dtype, array.device), array.data_ptr()
+
+    def stream(self) -> tuple[int, Any]:
+        # torch.cuda.current_stream() takes longer than a kernel launch. PyTorch never destroys a stream.
+        return self.torch._C._cuda_getCurrentRawStream(self.index), None
+
+    def empty(self, words: int) -> tuple[Any, int]:
+        with self.torch.inference_mode(False):  # results may be used outside the caller's mode
+            array = self.torch.empty(words, dtype=self.torch.int32, device=self.device)
+        return array, array.data_ptr()
+
+    def as_floats(self, words: Any) -> Any:
+        return words.view(self.torch.float32)
+
+
+class CuPy(CudaLibrary):
+    def __init__(self, index: int) -> None:
+        import cupy
+
+        super().__init__(index)
+        self.cupy = cupy
+
+    def adopt(self, value: Any) -> Any:
+        return value
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        with array.device:
+            return array.astype(dtype)
+
+    def to_numpy(self, array: Any) -> Any:
+        return super().to_numpy(array.get())
+
+    def from_numpy(self, array: Any) -> Any:
+        with self.cupy.cuda.Device(self.index):
+            return self.cupy.asarray(array)
+
+    def locate(self, array: Any) -> tuple[Any, Any, int]:
+        size = array.itemsize
+        stride, step = array.strides
+        if step != size or stride < 0 or (stride | array.data.ptr) % size:
+            with array.device:
+                array = array.copy()
+            stride = array.shape[1] * size
+        return array, array.data.ptr, stride // size
+
+    def form(self, array: Any) -> tuple[Any, Any]:
+        data = array.data
+        return (array.shape, array.strides, array.dtype, data.device_id, data.ptr % array.itemsize), data.ptr
+
+    def stream(self) -> tuple[int, Any]:
+        stream = self.cupy.cuda.get_current_stream(self.index)
+        return stream.ptr, stream
+
+    def empty(self, words: int) -> tuple[Any, int]:
+        with self.cupy.cuda.Device(self.index):
+            array = self.cupy.empty(words, np.int32)
+        return array, array.data.ptr
+
+
+class DlpackCuda(CuPy):
+    """Any other library's CUDA arrays: read in place through CuPy, answered in NumPy."""
+
+    keeps_results = False
+
+    def adopt(self, value: Any) -> Any:
+        with self.cupy.cuda.Device(self.index):
+            return self.cupy.from_dlpack(value)
+
+    def from_numpy(self, array: Any) -> Any:
+        return array
+
+
+@dataclass(frozen=True)
+class TensorView:
+    """A `kp.Tensor` read as a contiguous array. `device.view` makes one."""
+
+    library: Library
+    tensor: Any
+    shape: tuple[int, ...]
+    dtype: str
+
+    def reshape(self, *shape: int) -> TensorView:
+        return TensorView(self.library, self.tensor, shape, self.dtype)
+
+
+class Kompute(DeviceLibrary):
+    def __init__(self, device: Any) -> None:
+        self.backend = device
+
+    def adopt(self, value: Any) -> Any:
+        if not value.tensor.size():
+            raise ValueError("its kp.Tensor was destroyed")
+        return value
+
+    def dtype(self, array: Any) -> str:
+        return str(array.dtype)
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        raise ValueError(f"a kp.Tensor cannot be converted from {array.dtype} to {dtype}")
+
+    def to_numpy(self, array: Any) -> Any:
+        raise ValueError("a kp.Tensor can only be read by its own Vulkan device")
+
+    def locate(self, array: Any) -> tuple[Any, Any, int]:
+        return array, array.tensor, array.shape[1]
+
+    def form(self, array: Any) -> tuple[Any, Any]:
+        return (array.shape, array.dtype, array.library, array.tensor.size() > 0), array.tensor
+
+
+NUMPY = Library()
+_DLPACK_CUDA = (2, 13)  # device memory, managed memory
+
+
+@cache
+def _name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@cache
+def shared_library(kind: type[Library], device: Any) -> Any:
+    return kind(device)  # type: ignore[call-arg]
+
+
+def library_of(value: Any) -> Library:
+    torch = sys.modules.get("torch")
+    library: Library = NUMPY
+    if torch and isinstance(value, torch.Tensor):
+        library = (
+            shared_library(TorchCuda, value.get_device())
+            if value.is_cuda
+            else shared_library(Torch, value.device)
+        )
+    elif isinstance(value, np.ndarray | list):
+        pass
+    elif isinstance(value, TensorView):
+        library = value.library
+    elif (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+        library = shared_library(CuPy, value.data.device_id)
+    elif hasattr(value, "__dlpack_device__") and (place := value.__dlpack_device__())[0] in _DLPACK_CUDA:
+        library = shared_library(DlpackCuda, place[1])
+    elif type(value).__module__ == "kp":
+        raise ValueError("a kp.Tensor has no shape; pass get_device('vulkan').view(tensor, shape, dtype)")
+    return library

@@ -1,0 +1,110 @@
+"""What some settings need of a step, which decides its launches and its scratch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ..errors import ParameterError
+from ..rules.filters import min_p, top_p
+from ..rules.recipe import recipe_of
+from ..rules.settings import Settings, derived
+from ..rules.stages import FIRST
+from .scratch import FEW_CANDIDATES
+from .steps import usual_stages
+
+PENALTIES = frozenset({"repetition_penalty", "frequency_penalty", "presence_penalty"})
+SEARCHES = frozenset({"dry_multiplier", "no_repeat_ngram_size", "bad_words_ids"})  # these read the history
+COUNTED = PENALTIES | {"logit_bias", "min_tokens"}  # these look tokens up in the count table
+RESCORING = frozenset({"guidance_scale", "round_bf16"})  # these change every score
+MOST_CANDIDATES = 2048  # that fit in shared memory, on any device
+_LEAST_BAD_WORDS = 1024  # a batch that allows any has room for this many
+
+
+class Route(Enum):
+    """The kernel that should draw a row. Whatever a shortcut cannot finish, the general kernel does."""
+
+    FEW = auto()  # bounded, in its smallest variant
+    MANY = auto()  # bounded, with the usual stages
+    ANY_ORDER = auto()  # bounded
+    RACE = auto()
+    GENERAL = auto()
+
+
+BOUNDED = frozenset({Route.FEW, Route.MANY, Route.ANY_ORDER})
+
+
+class Needs(NamedTuple):
+    scoring: frozenset[str] = frozenset()  # the fields in use that change scores
+    routes: frozenset[Route] = frozenset()
+    candidates: int = 1  # about how many of the best tokens a row looks at
+    top_n: int = -1
+    logprob_modes: frozenset[str] = frozenset()
+    bad_words: int = 0
+
+
+def _route(settings: Settings) -> Route:
+    recipe = recipe_of(settings)
+    filters, count = recipe.filters, recipe.first_count
+    if 0 < count <= FEW_CANDIDATES // 2 and usual_stages(recipe):  # the rest is for ties, and a loose bound
+        return Route.FEW
+    if 0 < count <= MOST_CANDIDATES or (filters[:1] == (min_p.STAGE,) and settings.min_keep == 1):
+        return Route.MANY if usual_stages(recipe) else Route.ANY_ORDER
+    races = (
+        filters in ((), (top_p.STAGE,), (top_p.STAGE, min_p.STAGE))
+        and settings.top_p >= 0.01
+        and (settings.min_keep == 1 or not filters)
+        and 1e-6 <= settings.temperature <= 1e6
+        and (settings.logprobs is None or settings.logprobs_mode == "raw")
+    )
+    return Route.RACE if races else Route.GENERAL
+
+
+def _derive(settings: Settings) -> Needs:
+    recipe, words = recipe_of(settings), len(settings.bad_words_ids)
+    counts = (
+        stage.at_most(recipe.operands) for stage in recipe.stages if stage.at_most and stage is not FIRST
+    )
+    return Needs(
+        scoring=recipe.scoring,
+        routes=frozenset([_route(settings)]),
+        candidates=1 if recipe.stages == (FIRST,) else next(counts, 64),
+        top_n=-1 if settings.logprobs is None else settings.logprobs,
+        logprob_modes=frozenset(() if settings.logprobs is None else (settings.logprobs_mode,)),
+        bad_words=words and max(words, _LEAST_BAD_WORDS),
+    )
+
+
+def needs_of(settings: Settings) -> Needs:
+    return derived(settings, _derive)
+
+
+def merged(all_needs: Iterable[Needs]) -> Needs:
+    distinct = set(all_needs) or {Needs()}
+    if len(distinct) == 1:
+        return distinct.pop()
+    return Needs(
+        scoring=frozenset().union(*(needs.scoring for needs in distinct)),
+        routes=frozenset().union(*(needs.routes for needs in distinct)),
+        candidates=max(needs.candidates for needs in distinct),
+        top_n=max(needs.top_n for needs in distinct),
+        logprob_modes=frozenset().union(*(needs.logprob_modes for needs in distinct)),
+        bad_words=max(needs.bad_words for needs in distinct),
+    )
+
+
+def check_within(needs: Needs, pinned: Needs) -> None:
+    """Refuses, by name, a parameter that a batch has no launches for. Any filter is welcome."""
+    beyond = sorted(needs.scoring - pinned.scoring - (PENALTIES if pinned.scoring & PENALTIES else set()))
+    if needs.bad_words > pinned.bad_words:
+        beyond.append("bad_words_ids")
+    if needs.top_n > pinned.top_n:
+        beyond.append("logprobs")
+    if not needs.logprob_modes <= pinned.logprob_modes:
+        beyond.append("logprobs_mode")
+    if beyond:
+        name = beyond[0]
+        raise ParameterError(
+            name, f"this {name} goes beyond the batch's `like`; make a batch whose `like` includes it"
+        )

@@ -1,0 +1,68 @@
+"""One row's share of the scratch memory.
+
+summary | each chunk's best key, and more about it | NaN flags | raw sums | matches | sorted rows
+"""
+
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from ..limits import MAX_LOGPROBS
+from .sizes import bitmap_words, round_up
+
+PACK = 8  # adjacent tokens, the unit of loading
+PREPARE_WORKGROUP = 128
+FEW_CANDIDATES = 256  # one subgroup filters up to this many
+SEARCHED_AT_ONCE = 32  # places of a history, by one thread
+MAXIMA_AT = 32  # each chunk's best key; then a race's bounds and masses, or the packs' best keys
+MATCHES_HEAD = 4  # words between the matches' bitmap and their table
+SURVEY_HEAD = 4  # words ahead of a survey's ranks
+
+
+class Summary(IntEnum):
+    """What the kernel that draws leaves for later ones."""
+
+    DEFERRED = 0  # the row is left to the general kernel
+    TOKEN = auto()
+    STATUS = auto()
+    PASSED = auto()  # it is the draft, and the row goes on
+    HOLDS_STOPS = auto()
+    WINNER_KEY = auto()  # 0 unless the token came from this row's logits
+    BEST = auto()
+    SCALE = auto()
+    TOTAL = auto()
+    FIRST_ID = auto()
+    FIRST_KEY = auto()
+    LAST_ID = auto()
+    LAST_KEY = auto()
+
+
+class Contents(NamedTuple):
+    """What a call keeps in scratch."""
+
+    chunk_shift: int  # log2 of the packs in a chunk
+    most_singles: int
+    race: bool
+    pack_maxima: bool
+    raw_sums: bool
+    survey: bool
+    most_matches: int
+    sorted_ranks: int
+
+
+def lay_out(vocab_size: int, contents: Contents) -> dict[str, int]:
+    """The scalars by which kernels find these contents."""
+    chunks = round_up(-(-vocab_size // (PACK << contents.chunk_shift)), 16)
+    matches = bitmap_words(vocab_size) + MATCHES_HEAD + (2 << contents.most_matches.bit_length())
+    sizes = {
+        "nans_at": -(-chunks // PREPARE_WORKGROUP),
+        "raw_at": 2 * chunks * contents.raw_sums + (SURVEY_HEAD + 2 * MAX_LOGPROBS) * contents.survey,
+        "matches_at": matches if contents.most_matches else 0,
+        "sorted_at": 2 * contents.sorted_ranks,
+        "merged_at": 2 * contents.sorted_ranks,
+    }
+    each = 5 if contents.pack_maxima else 3 if contents.race else 2 if contents.sorted_ranks else 1
+    scalars = {"chunks": chunks, "chunk_shift": contents.chunk_shift, "most_singles": contents.most_singles}
+    end = MAXIMA_AT + (chunks + contents.most_singles) * each
+    for name, size in sizes.items():
+        scalars[name], end = end, end + round_up(size, 4)
+    return scalars | {"scratch_stride": round_up(end, 32)}

@@ -1,0 +1,57 @@
+"""The drawn token's logprob and rank, and the first few in rank."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import exact
+from .exact import HUGE, LARGEST_SCORE, F, Floats, saturate
+from .row import Row
+from .survivors import Survivors
+
+
+class Report(NamedTuple):
+    logprob: Floats
+    rank: int
+    top_ids: Any
+    top_logprobs: Floats
+
+
+def _raw_total(scores: Floats) -> Floats:
+    """The sum of exp(score - best), in the order in which a device can take it in one pass.
+
+    The row is cut in four segments. A chunk is eight adjacent tokens from each, and is summed in
+    float32 relative to its own best score.
+    """
+    chunks = -(-len(scores) // 512) * 16
+    padded = np.full(chunks * 32, -HUGE)
+    padded[: len(scores)] = scores
+    members = padded.reshape(4, chunks, 8).transpose(0, 2, 1).reshape(32, chunks)
+    maxima = members.max(axis=0)
+    sums = np.zeros(chunks, F)
+    for weights in exact.short_exp(members - maxima):
+        sums += weights
+    return exact.from_fixed(exact.fixed(sums * exact.short_exp(maxima - maxima.max())).sum())
+
+
+def _logprobs(z: Floats, total: Floats) -> Floats:
+    return np.where(z <= -LARGEST_SCORE, F(-np.inf), saturate(z - exact.log(total)))
+
+
+def report(row: Row, survivors: Survivors, token: int, count: int) -> Report:
+    column = token - row.vocab_start
+    if row.settings.logprobs_mode == "processed":
+        ahead = int(np.argmax(survivors.columns == column))
+        logprobs = _logprobs(survivors.z, survivors.total)
+        return Report(
+            logprobs[ahead], ahead + 1, survivors.columns[:count] + row.vocab_start, logprobs[:count]
+        )
+
+    scores = exact.sanitize(row.logits)
+    ahead = int(
+        np.count_nonzero(scores > scores[column]) + np.count_nonzero(scores[:column] == scores[column])
+    )
+    top = exact.rank_order(scores, max(count, 1))[: max(count, 1)]
+    shown = np.append(top, column)
+    logprobs = _logprobs(Survivors(shown, scores[shown]).z, _raw_total(scores))
+    return Report(logprobs[-1], ahead + 1, top[:count] + row.vocab_start, logprobs[:-1][:count])

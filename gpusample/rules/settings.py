@@ -1,0 +1,72 @@
+"""One request's checked settings. Users know them as `SamplingParams`, which adds the readers."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+from ..errors import ParameterError
+from ..inputs import values
+from .all_fields import AllFields
+from .declared import FIELDS
+from .filters import FILTERS
+
+_Derived = TypeVar("_Derived")
+
+
+class Settings(AllFields):
+    @cached_property
+    def _hash(self) -> int:
+        return hash(tuple(self._fields().values()))
+
+    @cached_property
+    def _derived(self) -> dict[object, Any]:
+        return {}
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._fields()  # without what is derived from them: a hash differs between processes
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def _fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in FIELDS}
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        check_names(changes)
+        return dataclasses.replace(self, **changes)
+
+
+def derived(settings: Settings, derive: Callable[[Settings], _Derived]) -> _Derived:
+    """`derive(settings)`, computed once. It is kept on the settings, so it never outlives them."""
+    kept = settings._derived
+    if derive not in kept:
+        kept[derive] = derive(settings)
+    result: _Derived = kept[derive]
+    return result
+
+
+def check_names(names: Iterable[object]) -> None:
+    for name in names:
+        if name not in FIELDS:
+            raise ParameterError(str(name), f"{values.brief(name)} is not a field of SamplingParams")
+
+
+def stage_order(settings: Settings) -> tuple[str, ...]:
+    """Every filter, in the order it runs: those that `order` names, then the rest in default order."""
+    return (*settings.order, *(name for name in FILTERS if name not in settings.order))
+
+
+def check_vocabulary(settings: Settings, vocab_start: int, vocab_size: int) -> None:
+    """Refuses a biased or allowed id outside the vocabulary. Other ids there are legal and match nothing."""
+    end = vocab_start + vocab_size
+    for name, ids in (("logit_bias", settings.logit_bias), ("allowed_token_ids", settings.allowed_token_ids)):
+        for token in (min(ids), max(ids)) if ids else ():
+            if not vocab_start <= token < end:
+                raise ParameterError(
+                    name, f"{name} names token {token}, but the vocabulary has ids {vocab_start} to {end - 1}"
+                )

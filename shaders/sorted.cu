@@ -1,0 +1,1540 @@
+// Generated from templates/kernels/sorted.jinja by `python -m gpusample.codegen`. Do not edit.
+typedef unsigned int uint;
+typedef unsigned long long u64;
+#define DEVICE __device__ __forceinline__
+#define INOUT(type) type&
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#define MOST_SUBGROUPS (WORKGROUP_SIZE / 32u)
+#define EVERY_LANE 0xffffffffu
+
+struct __align__(8) uvec2 {
+    uint x, y;
+    uvec2() = default;
+    DEVICE uvec2(uint x, uint y) : x(x), y(y) {}
+};
+struct __align__(16) uvec4 {
+    uint x, y, z, w;
+    uvec4() = default;
+    DEVICE uvec4(uint x, uint y, uint z, uint w) : x(x), y(y), z(z), w(w) {}
+};
+
+DEVICE bool in_first_subgroup() { return __any_sync(EVERY_LANE, threadIdx.x == 0u); }  // visibly uniform
+DEVICE uint subgroup_width() { return 32u; }
+DEVICE uint subgroup_count() { return MOST_SUBGROUPS; }
+DEVICE uint group_x() { return blockIdx.x; }
+DEVICE uint group_y() { return blockIdx.y; }
+DEVICE uint group_z() { return blockIdx.z; }
+DEVICE uint groups_x() { return gridDim.x; }
+
+// Hides that an address is the same for all threads. A load from it is then waited for only when used.
+DEVICE uint unforeseen_zero() { return threadIdx.y; }
+
+// Written as ?:, a chain of these would become branches. Testing bits through a bool would cost two more steps.
+DEVICE uint either_if_any(uint bits, uint a, uint b) {
+    uint chosen;
+    asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; selp.b32 %0, %1, %2, p; }" : "=r"(chosen) : "r"(a), "r"(b), "r"(bits));
+    return chosen;
+}
+DEVICE uint either(bool first, uint a, uint b) { return either_if_any(first, a, b); }
+
+// A loop with rare branches would otherwise load and prepare all their operands ahead of its first turn.
+DEVICE uint read_in_place(const uint& word) { return *(const volatile uint*)&word; }
+
+// For data that is read once. The cache then drops it first, and keeps the kernels' code and the sequences' state.
+DEVICE uvec4 streamed(const uvec4& quad) {
+    uint4 words = __ldcs((const uint4*)&quad);
+    return uvec4(words.x, words.y, words.z, words.w);
+}
+
+DEVICE void barrier() { __syncthreads(); }
+DEVICE void buffer_barrier() { __syncthreads(); }
+
+// From Hopper on, a kernel may start while earlier ones run. It must not touch their output before
+// await_previous, and lets the next one start at release_next. To read earlier what is known to be
+// complete, it first drops what this multiprocessor has cached.
+#if __CUDA_ARCH__ >= 900
+DEVICE void refresh_cache() { __threadfence(); }
+DEVICE void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void release_next() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+#else
+DEVICE void refresh_cache() {}
+DEVICE void await_previous() {}
+DEVICE void release_next() {}
+#endif
+
+// The host does not wait for kernels here, so it launches them all.
+DEVICE void demand_next() {}
+
+#define BUTTERFLY(value, fold) \
+    UNROLL for (int mask = 16; mask > 0; mask >>= 1) { \
+        auto other = __shfl_xor_sync(EVERY_LANE, value, mask); \
+        value = fold; \
+    }
+#if __CUDA_ARCH__ >= 800
+DEVICE uint lanes_max(uint value) { return __reduce_max_sync(EVERY_LANE, value); }
+DEVICE uint lanes_sum(uint value) { return __reduce_add_sync(EVERY_LANE, value); }
+#else
+DEVICE uint lanes_max(uint value) { BUTTERFLY(value, max(value, other)) return value; }
+DEVICE uint lanes_sum(uint value) { BUTTERFLY(value, value + other) return value; }
+#endif
+DEVICE float lanes_sum(float value) { BUTTERFLY(value, value + other) return value; }
+DEVICE uint lanes_running_sum(uint value) {
+    UNROLL for (uint back = 1u; back < 32u; back <<= 1) {
+        uint other = __shfl_up_sync(EVERY_LANE, value, back);
+        if ((threadIdx.x & 31u) >= back) value += other;
+    }
+    return value;
+}
+
+#define atomicAdd(word, value) atomicAdd(&(word), value)
+#define atomicMax(word, value) atomicMax(&(word), value)
+#define atomicAnd(word, value) atomicAnd(&(word), value)
+#define atomicOr(word, value) atomicOr(&(word), value)
+#define atomicCompSwap(word, expected, value) atomicCAS(&(word), expected, value)
+
+DEVICE uint floatBitsToUint(float value) { return __float_as_uint(value); }
+DEVICE float uintBitsToFloat(uint bits) { return __uint_as_float(bits); }
+DEVICE uint bit_length(uint value) { return 32u - __clz(value); }
+DEVICE uint bit_count(uint value) { return __popc(value); }
+DEVICE uint lowest_bit(uint value) { return __ffs(value) - 1u; }
+DEVICE uint widen_half(uint bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
+    return __float_as_uint(value);
+}
+
+// Rounded once each, never fused.
+DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
+DEVICE float sub(float a, float b) { return __fsub_rn(a, b); }
+DEVICE float mul(float a, float b) { return __fmul_rn(a, b); }
+
+// These differ between devices, so they serve for bounds only.
+DEVICE float rough_exp2(float power) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+    return power;
+}
+DEVICE float rough_log2(float value) { return __log2f(value); }
+
+// A wide is a 64-bit integer in a uvec2, low word first.
+DEVICE u64 joined(uvec2 wide) { return u64(wide.y) << 32 | wide.x; }
+DEVICE uvec2 parted(u64 value) { return uvec2(uint(value), uint(value >> 32)); }
+DEVICE uvec2 wide_add(uvec2 a, uvec2 b) { return parted(joined(a) + joined(b)); }
+DEVICE uvec2 wide_sub(uvec2 a, uvec2 b) { return parted(joined(a) - joined(b)); }
+DEVICE uvec2 wide_product(uint a, uint b) { return parted(u64(a) * b); }
+DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
+
+#define PACK 8u
+#define HUGE 1.0e+30f
+#define LARGEST_SCORE 9.9999994e+29f
+#define LOG2_E 1.442695e+00f
+#define LN_2 6.931472e-01f
+#define SIGN 0x80000000u
+#define ALL_BITS 0xffffffffu
+#define INFINITY_BITS 0x7f800000u
+#define SMALLEST_BITS 0x00800000u
+#define WIDE_ZERO uvec2(0u, 0u)
+#define WIDE_MOST uvec2(ALL_BITS, ALL_BITS)
+#define LOWEST_KEY 1u
+#define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
+#define STREAM_DRAW 0u
+#define STREAM_XTC 1u
+#define STREAM_ACCEPT 2u
+#define STREAM_RESIDUAL 3u
+#define LEAST_NOISE -3.9f
+#define MOST_NOISE 45.2f
+#define OPTION_WIDE_TOKENS 16u
+#define OPTION_DRAFT_PROBS 32u
+#define OPTION_PUBLISH 256u
+#define OPTION_APPEND 512u
+#define OPTION_TOTAL 1024u
+#define OPTION_SUMMARY 2048u
+#define OPTION_BESIDE 32768u
+#define SUMMARY_DEFERRED 0u
+#define SUMMARY_TOKEN 1u
+#define SUMMARY_STATUS 2u
+#define SUMMARY_PASSED 3u
+#define SUMMARY_HOLDS_STOPS 4u
+#define SUMMARY_WINNER_KEY 5u
+#define SUMMARY_BEST 6u
+#define SUMMARY_SCALE 7u
+#define SUMMARY_TOTAL 8u
+#define SUMMARY_FIRST_ID 9u
+#define SUMMARY_FIRST_KEY 10u
+#define SUMMARY_LAST_ID 11u
+#define SUMMARY_LAST_KEY 12u
+#define FLAG_LIVE 1u
+#define FLAG_PROCESSED_LOGPROBS 8192u
+#define STATUS_OK 0u
+#define STATUS_EMPTY 1u
+#define STATUS_NAN 2u
+#define STATUS_STOP 4u
+#define STATUS_FULL 8u
+#define MAXIMA_AT 32u
+#define PREPARE_WORKGROUP 128u
+#define RECORD_WORDS 96u
+#define STEPS_AT 57u
+#define FIELD_LENGTH 0u
+#define FIELD_STOPPED 1u
+#define FIELD_COUNTED 3u
+#define row_prompt_length record[4u]
+#define row_capacity record[5u]
+#define row_seed_low read_in_place(record[6u])
+#define row_seed_high read_in_place(record[7u])
+#define row_flags record[8u]
+#define row_mass_scale uintBitsToFloat(record[12u])
+#define row_stops_at record[13u]
+#define row_stop_count record[14u]
+#define row_counted_bitmap_at record[20u]
+#define row_counts_at record[21u]
+#define row_count_bits record[22u]
+#define row_counted_list_at record[24u]
+#define row_history_at record[25u]
+#define row_min_keep read_in_place(record[26u])
+#define row_scale uintBitsToFloat(read_in_place(record[27u]))
+#define row_temperature uintBitsToFloat(read_in_place(record[28u]))
+#define row_dynatemp_low uintBitsToFloat(read_in_place(record[29u]))
+#define row_dynatemp_span uintBitsToFloat(read_in_place(record[30u]))
+#define row_dynatemp_exponent uintBitsToFloat(read_in_place(record[31u]))
+#define row_sigmas uintBitsToFloat(read_in_place(record[32u]))
+#define row_top_k read_in_place(record[33u])
+#define row_top_p read_in_place(record[34u])
+#define row_log_min_p uintBitsToFloat(read_in_place(record[35u]))
+#define row_typical_p read_in_place(record[36u])
+#define row_epsilon uintBitsToFloat(read_in_place(record[37u]))
+#define row_eta uintBitsToFloat(read_in_place(record[38u]))
+#define row_sqrt_eta uintBitsToFloat(read_in_place(record[39u]))
+#define row_xtc_probability uintBitsToFloat(read_in_place(record[40u]))
+#define row_xtc_threshold uintBitsToFloat(read_in_place(record[41u]))
+#define row_penalty_window read_in_place(record[48u])
+#define row_min_tokens read_in_place(record[54u])
+#define NO_TOKEN ALL_BITS
+#define HASH_MULTIPLIER 2654435761u
+#define CHUNKS_AT_ONCE 12u
+#define LOT_SPAN (CHUNKS_AT_ONCE * WORKGROUP_SIZE)
+#define ASK_COUNT 256u
+#define ASK_MASS 512u
+#define ASK_DEPTH 1024u
+#define ASK_SPREAD 2048u
+#define ASK_ENDS 4096u
+#define ASK_NEAR 8192u
+#define ASK_PROPOSED 16384u
+#define ASK_CUT 32768u
+#define ASK_WIDEN 65536u
+#define FUNCTION_BITS 255u
+#define ENDS_STAGE 16777216u
+#define DRAWS 33554432u
+#define SPREAD_BITS 20u
+#define NO_CUT 0u
+#define BY_RANK 1u
+#define BY_SCORE 2u
+#define BY_NEARNESS 3u
+#define DRAFT_PASSED INFINITE_KEY  // above every other value
+
+struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, first_row, status_at, token_counts_at, chunks, most_singles, scratch_stride, nans_at, sorted_at, run_length; };
+
+struct Shared {
+    uvec2 partials[2u * MOST_SUBGROUPS];
+    uint record[RECORD_WORDS];
+    uint histogram[2u * WORKGROUP_SIZE];  // all zeros between uses
+    uvec4 crossing_point;
+    uint leading_values[2u * MOST_SUBGROUPS];
+};
+
+// On Hopper the compiler would read a slow special register for this address at nearly every use.
+DEVICE Shared& shared_memory() {
+    __shared__ Shared shared;
+    return *(Shared*)__cvta_shared_to_generic(lanes_max(uint(__cvta_generic_to_shared(&shared))));
+}
+
+// The same goes for this number.
+DEVICE uint thread_number() {
+    uint number;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+    __builtin_assume(number < WORKGROUP_SIZE);
+    return number;
+}
+
+// The arguments are members, so that the kernel's functions see them by name, as in GLSL.
+struct Body : Scalars {
+Shared& shared = shared_memory();
+decltype(Shared::partials)& partials = shared.partials;
+decltype(Shared::record)& record = shared.record;
+decltype(Shared::histogram)& histogram = shared.histogram;
+decltype(Shared::crossing_point)& crossing_point = shared.crossing_point;
+decltype(Shared::leading_values)& leading_values = shared.leading_values;
+uint* tokens;
+uint* draft_probs;
+uint* blocks;
+uint* state;
+uint* scratch;
+uint* results;
+uint* mirror;
+
+#define tokens_quads ((uvec4*)tokens)
+#define tokens_pairs ((uvec2*)tokens)
+#define draft_probs_quads ((uvec4*)draft_probs)
+#define draft_probs_pairs ((uvec2*)draft_probs)
+#define blocks_quads ((uvec4*)blocks)
+#define blocks_pairs ((uvec2*)blocks)
+#define state_quads ((uvec4*)state)
+#define state_pairs ((uvec2*)state)
+#define scratch_quads ((uvec4*)scratch)
+#define scratch_pairs ((uvec2*)scratch)
+#define results_quads ((uvec4*)results)
+#define results_pairs ((uvec2*)results)
+#define mirror_quads ((uvec4*)mirror)
+#define mirror_pairs ((uvec2*)mirror)
+#define half_at(buffer, at) uint(((unsigned short*)buffer)[at])
+#define byte_at(buffer, at) uint(((unsigned char*)buffer)[at])
+#define word_if(wanted, buffer, at, offset) ((wanted) ? (buffer + (at))[offset] : 0u)
+#define write_if_bound(buffer, at, value) if (buffer) *(volatile uint*)(buffer + (at)) = value
+
+const uint thread = thread_number();
+DEVICE uint thread_id() { return thread; }
+DEVICE uint lane_id() { return thread & 31u; }
+DEVICE uint subgroup_id() { return thread >> 5; }
+
+DEVICE uvec2 either_wide(bool first, uvec2 a, uvec2 b) { return uvec2(either(first, a.x, b.x), either(first, a.y, b.y)); }
+
+DEVICE uvec2 wide_max(uvec2 a, uvec2 b) { return wide_less(a, b) ? b : a; }
+
+DEVICE uvec2 wide_min(uvec2 a, uvec2 b) { return wide_less(a, b) ? a : b; }
+
+DEVICE uvec2 wide_not(uvec2 a) { return uvec2(~a.x, ~a.y); }
+
+DEVICE bool wide_equal(uvec2 a, uvec2 b) { return a.x == b.x && a.y == b.y; }
+
+DEVICE uvec2 wide_times(uvec2 a, uint factor) { return wide_add(wide_product(a.x, factor), uvec2(0u, a.y * factor)); }
+
+DEVICE uint wide_bit_length(uvec2 a) { return a.y != 0u ? 32u + bit_length(a.y) : bit_length(a.x); }
+
+// Shifts are below 64.
+DEVICE uvec2 wide_shifted(uint value, uint left) {
+    return left >= 32u ? uvec2(0u, value << (left & 31u)) : uvec2(value << left, value >> 1 >> (31u - left));
+}
+
+DEVICE uint wide_bits_from(uvec2 a, uint bit) {
+    return bit >= 32u ? a.y >> (bit & 31u) : a.x >> bit | a.y << 1 << (31u - bit);
+}
+
+// Computing both sides costs less than a branch.
+DEVICE float either_float(bool first, float a, float b) {
+    return uintBitsToFloat(either(first, floatBitsToUint(a), floatBitsToUint(b)));
+}
+
+DEVICE bool is_nan(uint bits) { return bits << 1 > INFINITY_BITS << 1; }
+
+// A logit as a score: NaN is -HUGE, nothing lies beyond HUGE, and subnormals are +0.
+DEVICE float sanitize(uint bits) {
+    uint magnitude = min(bits & ~SIGN, floatBitsToUint(HUGE));
+    return is_nan(bits) ? -HUGE : uintBitsToFloat(magnitude < SMALLEST_BITS ? 0u : magnitude | (bits & SIGN));
+}
+
+// A computed value, finite, and +0 wherever a device might have flushed it.
+DEVICE float limited(float value, float limit) {
+    uint bits = floatBitsToUint(value);
+    uint magnitude = min(bits & ~SIGN, floatBitsToUint(limit));
+    return uintBitsToFloat(magnitude <= SMALLEST_BITS ? 0u : magnitude | (bits & SIGN));
+}
+
+DEVICE float saturate(float value) { return limited(value, LARGEST_SCORE); }
+
+DEVICE float exact_exp2(float power) {
+    power = min(max(power, -125.0f), 125.0f);
+    float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
+    float x = sub(power, sub(shifted, 12582912.0f));
+    float total = 1.5461448e-04f;
+    total = add(mul(total, x), 1.3390867e-03f);
+    total = add(mul(total, x), 9.618057e-03f);
+    total = add(mul(total, x), 5.550357e-02f);
+    total = add(mul(total, x), 2.402265e-01f);
+    total = add(mul(total, x), 6.931472e-01f);
+    total = add(mul(total, x), 1.0e+00f);
+
+    return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
+}
+
+DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
+
+// ln(2^exponent * (1 + x))
+DEVICE float log_of_split(float exponent, float x) {
+    float total = 9.0042025e-02f;
+    total = add(mul(total, x), -1.4257795e-01f);
+    total = add(mul(total, x), 1.480646e-01f);
+    total = add(mul(total, x), -1.6575047e-01f);
+    total = add(mul(total, x), 1.9973105e-01f);
+    total = add(mul(total, x), -2.500161e-01f);
+    total = add(mul(total, x), 3.333366e-01f);
+    total = add(mul(total, x), -4.9999994e-01f);
+    total = add(mul(total, x), 1.0e+00f);
+
+    return add(mul(exponent, LN_2), mul(x, total));
+}
+
+DEVICE int exponent_of(float value) { return int(floatBitsToUint(value) - 0x3f3504f3u) >> 23; }
+
+DEVICE float fraction_of(float value) {
+    return sub(uintBitsToFloat(floatBitsToUint(value) - (uint(exponent_of(value)) << 23)), 1.0f);
+}
+
+DEVICE float exact_log(float value) {
+    return either_float(value > 0.0f, log_of_split(float(exponent_of(value)), fraction_of(value)), -HUGE);
+}
+
+DEVICE float reciprocal(float value) {
+    float guess = uintBitsToFloat(0x7ef311c7u - floatBitsToUint(value));
+    UNROLL for (uint i = 0u; i < 4u; i++) guess = add(guess, mul(guess, sub(1.0f, mul(value, guess))));
+    return guess;
+}
+
+DEVICE float exact_sqrt(float value) {
+    float guess = uintBitsToFloat(0x5f3759dfu - (floatBitsToUint(value) >> 1));
+    UNROLL for (uint i = 0u; i < 3u; i++)
+        guess = add(guess, mul(mul(0.5f, guess), sub(1.0f, mul(mul(value, guess), guess))));
+    return mul(value, guess);
+}
+
+// A value from 0 to 2^14 as an integer mass, whose sums do not depend on their order.
+DEVICE uvec2 to_fixed(float value) {
+    uint bits = floatBitsToUint(value) & ~SIGN;
+    uint mantissa = (bits & 0x7fffffu) | SMALLEST_BITS;
+    int shift = int(bits >> 23) - 110;
+    if (shift >= 0) return wide_shifted(mantissa, uint(shift) & 31u);
+    return uvec2(((mantissa >> min(uint(-shift - 1), 31u)) + 1u) >> 1, 0u);
+}
+
+DEVICE float to_float(uvec2 wide) {
+    float low = add(mul(float(wide_bits_from(wide, 24u) & 0xffffffu), 16777216.0f), float(wide.x & 0xffffffu));
+    return add(mul(float(wide.y >> 16), 2.8147498e+14f), low);
+}
+
+DEVICE float from_fixed(uvec2 mass) { return mul(to_float(mass), 9.094947e-13f); }
+
+DEVICE uint ordered(float value) {
+    uint bits = floatBitsToUint(value);
+    return bits ^ (uint(int(bits) >> 31) | SIGN);
+}
+
+DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
+
+// The ranks from `first` down to `last`.
+struct Span { uvec2 first; uvec2 last; };
+
+DEVICE Span span_of(uvec2 first, uvec2 last) {
+    Span span;
+    span.first = first;
+    span.last = last;
+    return span;
+}
+
+DEVICE bool holds(Span span, uvec2 rank) {
+    bool behind = wide_less(rank, span.last), ahead = wide_less(span.first, rank);
+    return !(behind || ahead);
+}
+
+// The last rank that has this key.
+DEVICE uvec2 down_to(uint key) { return uvec2(0u, key); }
+
+DEVICE uvec4 philox_round(uvec4 counter, uvec2 key, uint turn) {
+    uvec2 left = wide_product(counter.x, 3528531795u);
+    uvec2 right = wide_product(counter.z, 3449720151u);
+    key = uvec2(key.x + turn * 2654435769u, key.y + turn * 3144134277u);
+    return uvec4(right.y ^ counter.y ^ key.x, right.x, left.y ^ counter.w ^ key.y, left.x);
+}
+
+// Spelled out, since a Vulkan driver may ignore UNROLL where no array depends on it.
+DEVICE uvec4 philox(uvec4 counter, uvec2 key) {
+    counter = philox_round(counter, key, 0u);
+    counter = philox_round(counter, key, 1u);
+    counter = philox_round(counter, key, 2u);
+    counter = philox_round(counter, key, 3u);
+    counter = philox_round(counter, key, 4u);
+    counter = philox_round(counter, key, 5u);
+    counter = philox_round(counter, key, 6u);
+    counter = philox_round(counter, key, 7u);
+    counter = philox_round(counter, key, 8u);
+    counter = philox_round(counter, key, 9u);
+    return counter;
+}
+
+// The same for an index that is not a constant.
+DEVICE uint pick_word(uvec4 quad, uint i) {
+    return either_if_any(i & 2u, either_if_any(i & 1u, quad.w, quad.z), either_if_any(i & 1u, quad.y, quad.x));
+}
+
+DEVICE float to_uniform(uvec2 bits) {
+    return min(mul(add(to_float(bits), 0.5f), 5.421011e-20f), 9.9999994e-01f);
+}
+
+DEVICE float gumbel(uvec2 bits) {
+    float u = to_uniform(bits), rest = to_uniform(wide_not(bits));
+    bool small = u < 2.9e-01f;
+    float exponent = either_float(small, 0.0f, float(exponent_of(rest)));
+    return -exact_log(-log_of_split(exponent, either_float(small, -u, fraction_of(rest))));
+}
+
+// The noise is at most -ln(u), so at most LN_2 * (32 - noise_depth(the high word)).
+DEVICE float noise_depth(uint word) { return rough_log2(float(word) + 1.1641532e-10f); }
+
+struct Dice { uvec2 seed; uint position; uint stream; };
+
+DEVICE uvec4 roll(Dice dice, uint quad, uint word) {
+    return philox(uvec4(quad, word, dice.position, dice.stream), dice.seed);
+}
+
+DEVICE uint high_word_of(Dice dice, uint token) { return pick_word(roll(dice, token >> 2, 0u), token); }
+
+DEVICE uvec2 noise_bits(Dice dice, uint token) { return uvec2(pick_word(roll(dice, token >> 2, 1u), token), high_word_of(dice, token)); }
+
+uint partials_at = 0u;
+
+DEVICE uvec2 from_limbs(uint low, uint middle, uint high) {
+    return wide_add(uvec2(low, high), uvec2(middle << 16, middle >> 16));
+}
+
+DEVICE uvec2 subgroup_sum(uvec2 wide) {
+    return from_limbs(lanes_sum(wide.x & 0xffffu), lanes_sum(wide.x >> 16), lanes_sum(wide.y));
+}
+
+DEVICE uvec2 subgroup_max(uvec2 wide) {
+    uint high = lanes_max(wide.y);
+    return uvec2(lanes_max(wide.y == high ? wide.x : 0u), high);
+}
+
+DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b.y)); }
+
+DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(lanes_max(pair.x), lanes_max(pair.y)); }
+
+DEVICE uvec2 workgroup_sum(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_sum(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    if (subgroup_count() > subgroup_width()) {
+        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = wide_add(value, partials[partials_at + i]);
+    }
+    return subgroup_sum(value);
+}
+
+DEVICE uvec2 workgroup_max(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_max(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    if (subgroup_count() > subgroup_width()) {
+        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = wide_max(value, partials[partials_at + i]);
+    }
+    return subgroup_max(value);
+}
+
+DEVICE uvec2 workgroup_max_each(uvec2 value) {
+    partials_at ^= MOST_SUBGROUPS;
+    value = subgroup_max_each(value);
+    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
+    barrier();
+    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    if (subgroup_count() > subgroup_width()) {
+        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            value = max_each(value, partials[partials_at + i]);
+    }
+    return subgroup_max_each(value);
+}
+
+struct Scan { uvec2 ahead; uvec2 total; };
+
+// The sum of the values of lower threads, and of all. With `light`, no value has more than 48 bits.
+DEVICE Scan subgroup_scan(uvec2 value, bool light) {
+    uvec2 through;
+    Scan scan;
+    if (light) {
+        uint low = value.x & 0xffffffu, high = wide_bits_from(value, 24u);
+        through = wide_add(uvec2(lanes_running_sum(low), 0u), wide_shifted(lanes_running_sum(high), 24u));
+        scan.total = wide_add(uvec2(lanes_sum(low), 0u), wide_shifted(lanes_sum(high), 24u));
+    } else {
+        through = from_limbs(
+            lanes_running_sum(value.x & 0xffffu), lanes_running_sum(value.x >> 16), lanes_running_sum(value.y));
+        scan.total = subgroup_sum(value);
+    }
+    scan.ahead = wide_sub(through, value);
+    return scan;
+}
+
+DEVICE Scan workgroup_scan(uvec2 value, bool light) {
+    partials_at ^= MOST_SUBGROUPS;
+    Scan scan = subgroup_scan(value, light);
+    if (lane_id() == subgroup_width() - 1u) partials[partials_at + subgroup_id()] = wide_add(scan.ahead, value);
+    barrier();
+    uvec2 total = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
+    uvec2 earlier = lane_id() < subgroup_id() ? total : WIDE_ZERO;
+    if (subgroup_count() > subgroup_width()) {
+        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width()) {
+            total = wide_add(total, partials[partials_at + i]);
+            if (i < subgroup_id()) earlier = wide_add(earlier, partials[partials_at + i]);
+        }
+    }
+    scan.ahead = wide_add(subgroup_sum(earlier), scan.ahead);
+    scan.total = subgroup_sum(total);
+    return scan;
+}
+
+// Where the sequence begins in `state`; the words of it that kernels change, of which `stored` is the length of its history;
+// and whether min_tokens bans its stop tokens.
+struct Row { uint block; uint stored; uint stopped; uint rewound; uint counted; bool holds_stops; };
+
+DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
+
+DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
+
+DEVICE uint draft_index() { return group_z(); }
+
+DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+
+DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
+
+DEVICE Row row_at(uint block, uvec4 progress) {
+    Row row;
+    row.block = block;
+    row.stored = progress.x;
+    row.stopped = progress.y;
+    row.rewound = progress.z;
+    row.counted = progress.w;
+    row.holds_stops = false;
+    return row;
+}
+
+// Only the host writes these, so they need not await the previous kernel.
+DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
+
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+
+// Needs a barrier after it, before any use of the row_ names.
+DEVICE void share_record(uint word) {
+    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+}
+
+// Only after await_previous.
+DEVICE uvec4 progress_of(uint block) { return state_quads[(block >> 2) + unforeseen_zero()]; }
+
+// With the drafts before this position counted in.
+DEVICE uint history_length(Row row) { return row.stored + draft_index(); }
+
+DEVICE uint position_of(Row row) { return history_length(row) - row_prompt_length; }
+
+DEVICE bool is_too_early_to_stop(Row row) { return RULES != 0 && position_of(row) < row_min_tokens; }
+
+DEVICE Dice dice_of(Row row, uint stream) {
+    Dice dice;
+    dice.seed = uvec2(row_seed_low, row_seed_high);
+    dice.position = position_of(row);
+    dice.stream = stream;
+    return dice;
+}
+
+DEVICE float coin(Row row, uint stream) { return to_uniform(noise_bits(dice_of(row, stream), 0u)); }
+
+// Whether a sorted list in the block holds a token.
+DEVICE bool is_listed(uint token, uint list, uint count) {
+    bool listed = false;
+    ROLLED for (uint low = 0u, high = count; low < high && !listed;) {
+        uint middle = (low + high) >> 1, member = state[list + middle];
+        listed = member == token;
+        if (member < token) low = middle + 1u; else high = middle;
+    }
+    return listed;
+}
+
+DEVICE bool is_stop(Row row, uint token) { return is_listed(token, row.block + row_stops_at, row_stop_count); }
+
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 given_integer(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
+    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
+    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
+}
+
+DEVICE uint given_token(uint i) {
+    uvec2 given = given_integer(i);
+    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
+}
+
+DEVICE uint history_word(Row row, uint place) { return row.block + row_history_at + place; }
+
+DEVICE uint stored_token(Row row, uint place) { return state[history_word(row, place)]; }
+
+DEVICE uint home_slot(uint column, uint bits) { return column * HASH_MULTIPLIER >> (32u - bits); }
+
+DEVICE uint next_slot(uint slot, uint bits) { return (slot + 1u) & ((1u << bits) - 1u); }
+
+DEVICE uint entry_word(Row row, uint slot) { return row.block + row_counts_at + 4u * slot; }
+
+// The entries are also listed, each as (column, slot).
+DEVICE uint listed_word(Row row, uint i) { return row.block + row_counted_list_at + 2u * i; }
+
+DEVICE uint counted_bitmap_word(Row row, uint column) { return row.block + row_counted_bitmap_at + (column >> 5); }
+
+// `alone` says that no other thread is counting.
+DEVICE void count_token(Row row, uint token, uint place, uint change, bool alone) {
+    uint column = token - vocab_start;
+    if (column >= vocab) return;
+    uint slot = home_slot(column, row_count_bits) - 1u, owner = ALL_BITS;
+    ROLLED while (owner != 0u && owner != column + 1u) {
+        slot = next_slot(slot, row_count_bits);
+        owner = alone ? state[entry_word(row, slot)] : atomicCompSwap(state[entry_word(row, slot)], 0u, column + 1u);
+    }
+    atomicAdd(state[entry_word(row, slot) + 1u], change);
+    if (place >= row_prompt_length) atomicAdd(state[entry_word(row, slot) + 2u], change);
+    if (owner != 0u) return;
+    uint listed = row.counted;
+    if (alone) {
+        state[entry_word(row, slot)] = column + 1u;
+        state[row.block + FIELD_COUNTED] = listed + 1u;
+    } else {
+        listed = atomicAdd(state[row.block + FIELD_COUNTED], 1u);
+    }
+    state[listed_word(row, listed)] = column;
+    state[listed_word(row, listed) + 1u] = slot;
+    atomicOr(state[counted_bitmap_word(row, column)], 1u << (column & 31u));
+}
+
+// The same for one new token, by one thread.
+DEVICE void slide_window(Row row, uint token) {
+    uint window = row_penalty_window, oldest = row.stored - window;
+    if (window == 0u) return;
+    uint leaving = row.stored >= window ? stored_token(row, oldest) : NO_TOKEN;
+    count_token(row, token, row.stored, 1u, true);
+    count_token(row, leaving, oldest, ALL_BITS, true);
+}
+
+DEVICE uint result_row() { return first_row + group_y(); }
+
+DEVICE uint result_index(uint position) { return result_row() * positions + position; }
+
+DEVICE void publish(uint at, uint value) {
+    results[at] = value;
+    write_if_bound(mirror, at, value);
+}
+
+DEVICE void publish_row(uint status, uint count) {
+    publish(status_at + result_row(), status);
+    publish(token_counts_at + result_row(), count);
+}
+
+// Looking counted tokens up where they lie would hold up the threads that have many. So prepare makes each a
+// single: it gets a thread, and a chunk, of its own. Unless there are more than the planner made room for.
+DEVICE uint count_singles(Row row) { return RULES != 0 && row.counted <= most_singles ? row.counted : 0u; }
+
+struct Survivors { Span span; uint best; float scale; float temperature; };
+
+DEVICE Survivors everything_from(uint best) {
+    Survivors kept;
+    kept.span = span_of(WIDE_MOST, down_to(LOWEST_KEY));
+    kept.best = best;
+    kept.scale = 1.0f;
+    kept.temperature = 1.0f;
+    return kept;
+}
+
+// No survivor is ahead of this, and it has the best one's key.
+DEVICE uvec2 first_rank(Survivors kept) { return wide_min(kept.span.first, uvec2(ALL_BITS, kept.best)); }
+
+DEVICE float z_of(Survivors kept, uint key) {
+    float z = saturate(mul(saturate(sub(score_of(key), score_of(kept.best))), kept.scale));
+    bool infinite_best = kept.best == INFINITE_KEY, finite_key = key != INFINITE_KEY;
+    return either_float(infinite_best && finite_key, -HUGE, z);
+}
+
+DEVICE float probability_of(float z, float inverse_total) { return saturate(mul(exact_exp(z), inverse_total)); }
+
+// The lowest key with score - best >= gap, for a gap <= 0.
+DEVICE uint key_within(Survivors kept, float gap) {
+    float threshold = saturate(add(score_of(kept.best), gap));
+    uint key = ordered(threshold) + uint(saturate(sub(threshold, score_of(kept.best))) < gap);
+    return either(kept.best == INFINITE_KEY, INFINITE_KEY, key);
+}
+
+// The lowest key with at least this z.
+DEVICE uint key_above(Survivors kept, float z) {
+    uint key = either(z > 0.0f, kept.best + 1u, key_within(kept, saturate(mul(z, kept.temperature))));
+    return either(z == -HUGE, LOWEST_KEY, key);
+}
+
+// Needs a barrier after it.
+DEVICE void clear_histogram() {
+    histogram[thread_id()] = 0u;
+    histogram[WORKGROUP_SIZE + thread_id()] = 0u;
+}
+
+DEVICE void histogram_add(uint bin, uvec2 weight) {
+    uint before = weight.x != 0u ? atomicAdd(histogram[bin], weight.x) : 0u;
+    uint high = weight.y + uint(before + weight.x < before);
+    if (high != 0u) atomicAdd(histogram[WORKGROUP_SIZE + bin], high);
+}
+
+struct Crossing { bool found; uint bin; uvec2 ahead; };
+
+// The bin at which the running sum reaches the target, and the sum ahead of it. Clears the histogram.
+DEVICE Crossing histogram_crossing(uvec2 target) {
+    barrier();
+    uvec2 weight = uvec2(histogram[thread_id()], histogram[WORKGROUP_SIZE + thread_id()]);
+    clear_histogram();
+    Scan scan = workgroup_scan(weight, false);
+    if (wide_less(scan.ahead, target) && !wide_less(wide_add(scan.ahead, weight), target))
+        crossing_point = uvec4(scan.ahead.x, scan.ahead.y, thread_id(), 0u);
+    barrier();
+    Crossing crossing;
+    crossing.found = !wide_less(scan.total, target);
+    crossing.bin = crossing_point.z;
+    crossing.ahead = uvec2(crossing_point.x, crossing_point.y);
+    return crossing;
+}
+
+struct Lot { uint word[CHUNKS_AT_ONCE]; };
+
+// An array in scratch with a word for each chunk; and of this thread's words, the first lot and the largest.
+struct ChunkWords { uint array; uint count; Lot first; uint most; };
+
+DEVICE Lot load_lot(uint array, uint count, uint first_chunk) {
+    Lot lot;
+    uint left = max(count, first_chunk) - first_chunk;
+    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) {
+        bool present = turn * WORKGROUP_SIZE < left;
+        lot.word[turn] = word_if(present, scratch, array + first_chunk, turn * WORKGROUP_SIZE);
+    }
+    return lot;
+}
+
+DEVICE uint lot_maximum(Lot lot) {
+    uint most = 0u;
+    UNROLL for (uint turn = 0u; turn < CHUNKS_AT_ONCE; turn++) most = max(most, lot.word[turn]);
+    return most;
+}
+
+// Without the largest, so that the loads of two arrays can overlap.
+DEVICE ChunkWords start_loading(uint array, uint count) {
+    ChunkWords words;
+    words.array = array;
+    words.count = count;
+    words.first = load_lot(array, count, thread_id());
+    words.most = ALL_BITS;
+    return words;
+}
+
+DEVICE void find_own_maximum(INOUT(ChunkWords) words) {
+    words.most = lot_maximum(words.first);
+    ROLLED for (uint chunk = thread_id() + LOT_SPAN; chunk < words.count; chunk += WORKGROUP_SIZE)
+        words.most = max(words.most, scratch[words.array + chunk]);
+}
+
+struct Totals {
+    uint count;
+    uvec2 mass;
+    uvec2 depth;    // the sum of mass * (centre - z); for ASK_SPREAD, of the distances from the best
+    uvec2 squares;  // of those distances
+    uvec2 ends;     // the highest key that occurs, and the complement of the lowest
+};
+
+// It ends where the sum of `weight` (ASK_COUNT, ASK_MASS or ASK_DEPTH) reaches the target; if that never happens, beyond
+// all survivors.
+struct Cut { uint order; uint weight; uvec2 target; };
+
+struct Stage {
+    Survivors kept;
+    Totals totals;  // from the last step that asked; after a cut, only the mass holds
+    Cut cut;
+    uvec2 end;     // the proposed last rank, or in .x the least nearness. When the stage ends, what lies past it is dropped.
+    float centre;  // the z from which depth and nearness are measured
+    uint note;     // for the filter's own use
+    bool skipped;  // the stage's other steps do not run
+};
+
+DEVICE Cut cut_at(uint order, uint weight, uvec2 target) {
+    Cut cut;
+    cut.order = order;
+    cut.weight = weight;
+    cut.target = target;
+    return cut;
+}
+
+DEVICE Cut cut_at_count(uint order, uint count) { return cut_at(order, ASK_COUNT, uvec2(count, 0u)); }
+
+// `fraction` is in units of 2^-32.
+DEVICE uvec2 share_rounded_down(uvec2 sum, uint fraction) {
+    return wide_add(wide_product(sum.y, fraction), uvec2(wide_product(sum.x, fraction).y, 0u));
+}
+
+DEVICE Cut cut_at_share(uint order, uvec2 mass, uint fraction) {
+    uvec2 target = wide_add(share_rounded_down(mass, fraction), uvec2(uint(mass.x * fraction != 0u), 0u));
+    return cut_at(order, ASK_MASS, wide_max(target, uvec2(1u, 0u)));
+}
+
+DEVICE Totals no_totals() {
+    Totals totals;
+    totals.count = 0u;
+    totals.mass = totals.depth = totals.squares = totals.ends = WIDE_ZERO;
+    return totals;
+}
+
+DEVICE void drop_past_end(INOUT(Stage) stage) {
+    stage.kept.span.last = wide_max(stage.kept.span.last, stage.end);
+    stage.end = WIDE_ZERO;
+}
+
+DEVICE void end_stage(INOUT(Stage) stage) {
+    drop_past_end(stage);
+    stage.centre = 0.0f;
+    stage.skipped = false;
+}
+
+DEVICE Stage first_stage(Survivors kept) {
+    Stage stage;
+    stage.kept = kept;
+    stage.totals = no_totals();
+    stage.cut = cut_at_count(NO_CUT, 0u);
+    stage.end = WIDE_ZERO;
+    stage.centre = 0.0f;
+    stage.note = 0u;
+    stage.skipped = false;
+    return stage;
+}
+
+DEVICE float total_weight(Totals totals) { return from_fixed(totals.mass); }
+
+DEVICE float mean_depth(Totals totals) { return mul(from_fixed(totals.depth), reciprocal(total_weight(totals))); }
+
+// The last rank whose weight, exp(z), reaches this one.
+DEVICE uvec2 down_to_weight(Survivors kept, float weight) { return down_to(key_above(kept, exact_log(saturate(weight)))); }
+
+// Larger for tokens that are nearer.
+DEVICE uint nearness_of(float z, float centre) { return ~(floatBitsToUint(saturate(sub(z, centre))) & ~SIGN); }
+
+// A key that every token reaches which is at least that near.
+DEVICE uint key_within_nearness(Stage stage, uint nearness) {
+    float distance = uintBitsToFloat(min(~nearness, floatBitsToUint(HUGE)));
+    float z = stage.centre - distance - (distance + abs(stage.centre)) * 1e-5f - 1e-5f;  // beyond any rounding
+    return z < -1e20f ? LOWEST_KEY : key_above(stage.kept, z) - 2u;
+}
+
+DEVICE float gap_to(Survivors kept, uint key) { return saturate(sub(score_of(kept.best), score_of(key))); }
+
+// The power of two that brings the last survivor's distance from the best to SPREAD_BITS bits.
+DEVICE uint spread_exponent(Survivors kept) {
+    return min(SPREAD_BITS + 253u - (floatBitsToUint(gap_to(kept, kept.span.last.y)) >> 23), 253u);
+}
+
+DEVICE void keep_first(Row row, INOUT(Stage) stage) { stage.cut = cut_at_count(BY_RANK, 1u); }
+
+DEVICE void keep_enough(Row row, INOUT(Stage) stage) {
+    if (row_min_keep > 1u || stage.end.y > stage.kept.best) stage.cut = cut_at_count(BY_RANK, row_min_keep);
+}
+
+// After ASK_ENDS: the survivors are those that it saw.
+DEVICE void keep_measured(Row row, INOUT(Stage) stage) {
+    stage.kept.best = stage.totals.ends.x;
+    stage.kept.span = span_of(first_rank(stage.kept), wide_max(stage.kept.span.last, down_to(~stage.totals.ends.y)));
+    stage.end = WIDE_ZERO;
+}
+
+DEVICE void epsilon_cutoff_end(Row row, INOUT(Stage) stage) {
+    stage.end = down_to_weight(stage.kept, mul(row_epsilon, total_weight(stage.totals)));
+}
+
+DEVICE void eta_cutoff_end(Row row, INOUT(Stage) stage) {
+    float by_entropy = mul(row_sqrt_eta, exact_exp(-mean_depth(stage.totals)));
+    stage.end = down_to_weight(stage.kept, min(mul(row_eta, total_weight(stage.totals)), by_entropy));
+}
+
+DEVICE void min_p_end(Row row, INOUT(Stage) stage) { stage.end = down_to(key_above(stage.kept, row_log_min_p)); }
+
+DEVICE void temperature_set(Row row, INOUT(Stage) stage) {
+    stage.kept.scale = row_scale;
+    stage.kept.temperature = row_temperature;
+}
+
+DEVICE void temperature_from_entropy(Row row, INOUT(Stage) stage) {
+    if (stage.totals.count == 1u) return;
+    float entropy = add(exact_log(total_weight(stage.totals)), mean_depth(stage.totals));
+    float ratio = min(mul(entropy, reciprocal(exact_log(float(stage.totals.count)))), 1.0f);
+    float exponent = row_dynatemp_exponent;
+    float share = either_float(ratio > 0.0f, exact_exp(saturate(mul(exponent, exact_log(ratio)))), float(exponent == 0.0f));
+    float chosen = saturate(add(row_dynatemp_low, saturate(mul(row_dynatemp_span, share))));
+    if (chosen == 0.0f) {
+        keep_first(row, stage);
+    } else {
+        stage.kept.temperature = max(chosen, 1.0e-37f);
+        stage.kept.scale = reciprocal(stage.kept.temperature);
+    }
+}
+
+DEVICE void top_k_cut(Row row, INOUT(Stage) stage) { stage.cut = cut_at_count(BY_SCORE, row_top_k); }
+
+DEVICE float deviation_of(Survivors kept, Totals totals) {
+    // Moving the integer sums to a point near their mean is exact, and leaves nothing to cancel.
+    float per_token = reciprocal(float(totals.count));
+    uint origin = uint(mul(to_float(totals.depth), per_token));
+    uvec2 offset = wide_sub(totals.depth, wide_product(origin, totals.count));
+    uvec2 squares = wide_sub(totals.squares, wide_times(wide_add(totals.depth, offset), origin));
+    float mean = mul(float(int(offset.x)), per_token);
+    float variance = sub(mul(to_float(squares), per_token), mul(mean, mean));
+    if (variance <= 0.0f) return 0.0f;
+    return saturate(mul(exact_sqrt(variance), uintBitsToFloat((254u - spread_exponent(kept)) << 23)));
+}
+
+DEVICE void top_n_sigma_end(Row row, INOUT(Stage) stage) {
+    stage.end = down_to(key_within(stage.kept, saturate(mul(-row_sigmas, deviation_of(stage.kept, stage.totals)))));
+}
+
+DEVICE void top_p_cut(Row row, INOUT(Stage) stage) { stage.cut = cut_at_share(BY_RANK, stage.totals.mass, row_top_p); }
+
+DEVICE void typical_p_cut(Row row, INOUT(Stage) stage) {
+    stage.centre = -mean_depth(stage.totals);
+    stage.cut = cut_at_share(BY_NEARNESS, stage.totals.mass, row_typical_p);
+}
+
+DEVICE void typical_p_keep_enough(Row row, INOUT(Stage) stage) { stage.cut = cut_at_count(BY_NEARNESS, row_min_keep); }
+
+DEVICE void xtc_toss(Row row, INOUT(Stage) stage) { stage.skipped = !(coin(row, STREAM_XTC) < row_xtc_probability); }
+
+DEVICE void xtc_count_leaders(Row row, INOUT(Stage) stage) {
+    stage.note = stage.totals.count;
+    stage.end = down_to_weight(stage.kept, mul(row_xtc_threshold, total_weight(stage.totals)));
+}
+
+DEVICE void xtc_find_last_leader(Row row, INOUT(Stage) stage) {
+    uint everyone = stage.note, leaders = stage.totals.count;
+    stage.skipped = leaders < 2u || everyone - (leaders - 1u) < row_min_keep;
+    stage.cut = cut_at_count(BY_RANK, leaders);
+    stage.end = WIDE_ZERO;
+}
+
+DEVICE void xtc_drop_leaders(Row row, INOUT(Stage) stage) {
+    stage.kept.span.first = stage.end;
+    stage.kept.best = stage.end.y;
+    stage.end = WIDE_ZERO;
+}
+
+struct Winner { uint value; uvec2 rank; };  // the value is ordered(z + noise), or 0 if nobody won
+
+DEVICE Winner winner_of(uint value, uvec2 rank) {
+    Winner winner;
+    winner.value = value;
+    winner.rank = rank;
+    return winner;
+}
+
+DEVICE Winner no_winner() { return winner_of(0u, WIDE_ZERO); }
+
+DEVICE Winner better_of(Winner a, Winner b) {
+    bool higher = a.value > b.value, tied = a.value == b.value, ahead = wide_less(b.rank, a.rank);
+    bool first = higher || (tied && ahead);
+    return winner_of(either(first, a.value, b.value), either_wide(first, a.rank, b.rank));
+}
+
+// Collectives.
+DEVICE Winner subgroup_winner(Winner leader) {
+    uint value = lanes_max(leader.value);
+    return winner_of(value, subgroup_max(leader.value == value ? leader.rank : WIDE_ZERO));
+}
+
+DEVICE Winner workgroup_winner(Winner leader) {
+    partials_at ^= MOST_SUBGROUPS;
+    leader = subgroup_winner(leader);
+    if (lane_id() == 0u) {
+        leading_values[partials_at + subgroup_id()] = leader.value;
+        partials[partials_at + subgroup_id()] = leader.rank;
+    }
+    barrier();
+    uint own = partials_at + min(lane_id(), subgroup_count() - 1u);
+    leader = winner_of(leading_values[own], partials[own]);
+    if (subgroup_count() > subgroup_width()) {
+        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
+            leader = better_of(leader, winner_of(leading_values[partials_at + i], partials[partials_at + i]));
+    }
+    return subgroup_winner(leader);
+}
+
+// The column that the draft proposes here. It is outside the vocabulary if the draft has ended.
+DEVICE uint drafted_column() { return draft_index() + 1u < positions ? given_token(draft_index()) - vocab_start : NO_TOKEN; }
+
+// With the drafter's probabilities, the draft is tested, and if it fails the draw is from what the target has in excess
+// of them. `inverse_total` is 0 in any other draw.
+struct Draw { Dice dice; uint draft; float inverse_total; };
+
+DEVICE uint tested_column() { return DRAFT_PROBS != 0 && has_option(OPTION_DRAFT_PROBS) ? drafted_column() : NO_TOKEN; }
+
+// A draw's `inverse_total`, once the last stage has taken the survivors' total.
+DEVICE float inverse_total_for(Stage stage) { return tested_column() < vocab ? reciprocal(total_weight(stage.totals)) : 0.0f; }
+
+DEVICE Draw draw_of(Row row, float inverse_total) {
+    Draw draw;
+    draw.draft = tested_column();
+    draw.dice = dice_of(row, draw.draft < vocab ? STREAM_RESIDUAL : STREAM_DRAW);
+    draw.inverse_total = inverse_total;
+    return draw;
+}
+
+DEVICE bool tests_draft(Draw draw) { return DRAFT_PROBS != 0 && draw.draft < vocab; }
+
+DEVICE bool draws_excess(Draw draw) { return DRAFT_PROBS != 0 && draw.inverse_total != 0.0f; }
+
+// What chance and the drafter give a token: its noise, and the probability that the target's must exceed.
+struct Ticket { float noise; float threshold; };
+
+DEVICE Ticket ticket_of(Draw draw, uint column) {
+    Ticket ticket;
+    ticket.threshold = 0.0f;
+    uint token = vocab_start + column;
+#if DRAFT_PROBS
+    if (tests_draft(draw)) {
+        uint drafter_row = group_y() * (positions - 1u) + draft_index();
+        ticket.threshold = max(sanitize(draft_probs[draft_probs_at + drafter_row * draft_probs_stride + column]), 0.0f);
+    }
+    bool is_draft = column == draw.draft && draws_excess(draw);  // it needs the coin, and no noise
+    if (is_draft) {
+        draw.dice.stream = STREAM_ACCEPT;
+        token = 0u;
+    }
+#endif
+    uvec2 bits = noise_bits(draw.dice, token);
+    ticket.noise = gumbel(bits);
+#if DRAFT_PROBS
+    if (is_draft) ticket.threshold = saturate(mul(to_uniform(bits), ticket.threshold));
+#endif
+    return ticket;
+}
+
+DEVICE uint perturbed(float z, float noise) { return ordered(saturate(add(z, noise))); }
+
+// The high word bounds a token's noise, so few need the low word and the logarithms.
+DEVICE bool may_reach(float least, float z, uint high_word) {
+    return z + LN_2 * (32.0f - noise_depth(high_word)) + 0.001f >= least;
+}
+
+DEVICE void contend(INOUT(Winner) leader, Draw draw, uvec2 rank, float z, Ticket ticket) {
+    uint value = perturbed(z, ticket.noise);
+#if DRAFT_PROBS
+    if (draws_excess(draw)) {
+        float probability = probability_of(z, draw.inverse_total), excess = saturate(sub(probability, ticket.threshold));
+        value = either(excess > 0.0f, perturbed(exact_log(excess), ticket.noise), 0u);
+        if (~rank.x == draw.draft) value = either(ticket.threshold < probability, DRAFT_PASSED, 0u);
+    }
+#endif
+    leader = better_of(leader, winner_of(value, rank));
+}
+
+// Radix selection narrows a range of places: what a token is in its cut's order, where the larger one comes first.
+struct Selecting { Span range; uvec2 origin; uint shift; };
+
+// The places that a thread has seen, and its latest bin. Neighbours often share a bin, and then an atomic.
+struct Binned { Span seen; uint bin; uvec2 weight; };
+
+DEVICE Binned nothing_binned() {
+    Binned binned;
+    binned.seen = span_of(WIDE_ZERO, WIDE_MOST);
+    binned.bin = 0u;
+    binned.weight = WIDE_ZERO;
+    return binned;
+}
+
+// `asks` has ASK_ bits, or DRAWS. The winner of a draw reaches `least`.
+struct Pass { uint asks; Span span; Totals totals; Selecting selecting; Binned binned; float inverse_total; Winner leader; float least; };
+
+DEVICE uvec2 end_of_run(uvec2 first, uint run) { return uvec2(first.x - (run - 1u), first.y); }
+
+// A token's weight in a cut.
+DEVICE uvec2 weight_of(Stage stage, uint key) {
+    if (stage.cut.weight == ASK_COUNT) return uvec2(1u, 0u);
+    float z = z_of(stage.kept, key);
+    return to_fixed(mul(exact_exp(z), either_float(stage.cut.weight == ASK_DEPTH, sub(stage.centre, z), 1.0f)));
+}
+
+// Each of these adds `run` tokens that tie, from `rank` on.
+DEVICE void add_mass(INOUT(Totals) totals, Stage stage, uint asks, uvec2 rank, uint run) {
+    float z = z_of(stage.kept, rank.y), weight = exact_exp(z);
+    totals.count += run;
+    totals.mass = wide_add(totals.mass, wide_times(to_fixed(weight), run));
+    if ((asks & ASK_DEPTH) != 0u) totals.depth = wide_add(totals.depth, wide_times(to_fixed(mul(weight, sub(stage.centre, z))), run));
+}
+
+DEVICE void add_spread(INOUT(Totals) totals, Stage stage, uvec2 rank, uint run) {
+    float unit = uintBitsToFloat(spread_exponent(stage.kept) << 23);
+    uint steps = uint(add(saturate(mul(gap_to(stage.kept, rank.y), unit)), 0.5f));
+    totals.count += run;
+    totals.depth = wide_add(totals.depth, uvec2(steps * run, 0u));
+    totals.squares = wide_add(totals.squares, wide_product(steps, steps * run));
+}
+
+DEVICE void add_ends(INOUT(Totals) totals, Stage stage, uint asks, uvec2 rank, uint run) {
+    if ((asks & ASK_NEAR) != 0u && nearness_of(z_of(stage.kept, rank.y), stage.centre) < stage.end.x) return;
+    totals.count += run;
+    totals.ends = max_each(totals.ends, uvec2(rank.y, ~rank.y));
+}
+
+// `by_rank` says whether the cut is.
+DEVICE void add_to_bins(INOUT(Pass) pass, Stage stage, bool by_rank, uvec2 rank, uint run) {
+    uvec2 place = rank, last_place = end_of_run(rank, run);
+    if (!by_rank) {  // else the pass spans just the range
+        place = last_place = uvec2(rank.y, 0u);
+        if (stage.cut.order == BY_NEARNESS) place.x = last_place.x = nearness_of(z_of(stage.kept, rank.y), stage.centre);
+        if (place.x < pass.selecting.range.last.x || place.x > pass.selecting.range.first.x) return;
+    }
+    pass.binned.seen = span_of(wide_max(pass.binned.seen.first, place), wide_min(pass.binned.seen.last, last_place));
+    uint bin = wide_bits_from(wide_sub(pass.selecting.origin, place), pass.selecting.shift);
+    if (bin != pass.binned.bin) {
+        histogram_add(pass.binned.bin, pass.binned.weight);
+        pass.binned.bin = bin;
+        pass.binned.weight = WIDE_ZERO;
+    }
+    pass.binned.weight = wide_add(pass.binned.weight, wide_times(weight_of(stage, rank.y), run));
+}
+
+DEVICE Span span_asked(Stage stage, uint step) {
+    Span span = stage.kept.span;
+    if ((step & ASK_PROPOSED) != 0u) span.last = wide_max(span.last, stage.end);
+    if ((step & ASK_NEAR) != 0u) span.last = wide_max(span.last, down_to(key_within_nearness(stage, stage.end.x)));
+    return span;
+}
+
+// Where the stage's cut has ended: at a rank, a key or a nearness, as a place.
+DEVICE void propose(INOUT(Stage) stage, uint step, uvec2 place) {
+    if (stage.cut.order == BY_SCORE) place = down_to(place.x);
+    stage.end = (step & ASK_WIDEN) != 0u ? wide_min(stage.end, place) : place;
+}
+
+DEVICE void propose_rank(INOUT(Stage) stage, uint step, uvec2 rank) {
+    propose(stage, step, stage.cut.order == BY_SCORE ? uvec2(rank.y, 0u) : rank);
+}
+
+// What prepare found. A row's `bounds` are loaded only for the race, and `top_bound` is the largest of them.
+struct Prepared { Row row; uint best; bool has_nan; ChunkWords maxima; ChunkWords bounds; uint top_bound; };
+
+DEVICE uint race_bounds() { return scratch_at() + MAXIMA_AT + chunks + most_singles; }
+
+DEVICE bool wants_total() { return has_option(OPTION_TOTAL) || row_has(FLAG_PROCESSED_LOGPROBS); }
+
+// A collective, which reads the row's record and progress, and prepare's output, in one round of loads. A launch beside
+// another starts only once that one has awaited prepare.
+DEVICE Prepared await_prepared(bool racing) {
+    uint block = find_block(), record_word = own_record_word(block);
+    if (has_option(OPTION_BESIDE)) refresh_cache(); else await_previous();
+    uvec4 progress = progress_of(block);
+    release_next();
+    uint chunk_count = chunks + count_singles(row_at(block, progress));
+    bool has_flag = thread_id() * PREPARE_WORKGROUP < chunks;
+    uint nans = word_if(has_flag, scratch, scratch_at() + nans_at + thread_id(), 0u);
+    Prepared prepared;
+    prepared.maxima = start_loading(scratch_at() + MAXIMA_AT, chunk_count);
+    prepared.bounds = prepared.maxima;
+    prepared.bounds.most = 0u;
+    if (racing) {
+        prepared.bounds = start_loading(race_bounds(), chunk_count);
+        find_own_maximum(prepared.bounds);
+    }
+    find_own_maximum(prepared.maxima);
+    ROLLED for (uint i = thread_id() + WORKGROUP_SIZE; i * PREPARE_WORKGROUP < chunks; i += WORKGROUP_SIZE)
+        nans |= scratch[scratch_at() + nans_at + i];
+
+    // Through shared memory, the progress becomes the same for all threads in the compiler's eyes too. The store seems to
+    // depend on the maxima, or it would wait for the progress ahead of their loads.
+    uint word = thread_id() + (prepared.maxima.most & unforeseen_zero());
+    share_record(either(word < 4u, pick_word(progress, word), record_word));
+    // The flag rides along with the bound, which a row without a race leaves as garbage.
+    uint bound_or_flag = either_if_any(nans, ALL_BITS, min(prepared.bounds.most, ALL_BITS - 1u));
+    uvec2 top = workgroup_max_each(uvec2(prepared.maxima.most, bound_or_flag));
+    prepared.row = row_at(block, uvec4(record[0], record[1], record[2], record[3]));
+    prepared.row.holds_stops = is_too_early_to_stop(prepared.row);
+    prepared.maxima.count = prepared.bounds.count = chunks + count_singles(prepared.row);
+    prepared.best = top.x;
+    prepared.has_nan = top.y == ALL_BITS;
+    prepared.top_bound = racing && prepared.has_nan ? workgroup_max_each(uvec2(prepared.bounds.most, 0u)).x : top.y;
+    return prepared;
+}
+
+// Whether a token is to be drawn: the row is not idle, stopped or full.
+DEVICE bool is_drawing(Row row) { return row_has(FLAG_LIVE) && row.stopped == 0u && history_length(row) < row_capacity; }
+
+DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint status) {
+    uint at = scratch_at();
+    bool passed = has_option(OPTION_DRAFT_PROBS) ? winner.value == DRAFT_PASSED : ~winner.rank.x == drafted_column();
+    scratch[at + SUMMARY_TOKEN] = token;
+    scratch[at + SUMMARY_STATUS] = status;
+    scratch[at + SUMMARY_PASSED] = uint(passed && winner.value != 0u && (status & STATUS_STOP) == 0u);
+    scratch[at + SUMMARY_WINNER_KEY] = winner.rank.y;
+    scratch[at + SUMMARY_HOLDS_STOPS] = uint(row.holds_stops);
+    scratch[at + SUMMARY_BEST] = stage.kept.best;
+    scratch[at + SUMMARY_SCALE] = floatBitsToUint(stage.kept.scale);
+    scratch[at + SUMMARY_TOTAL] = floatBitsToUint(total_weight(stage.totals));
+    scratch[at + SUMMARY_FIRST_ID] = stage.kept.span.first.x;
+    scratch[at + SUMMARY_FIRST_KEY] = stage.kept.span.first.y;
+    scratch[at + SUMMARY_LAST_ID] = stage.kept.span.last.x;
+    scratch[at + SUMMARY_LAST_KEY] = stage.kept.span.last.y;
+}
+
+// By one thread: reports the row, which may have no winner. For a plain step it also appends the token.
+DEVICE void conclude(Row row, bool has_nan, Stage stage, Winner winner) {
+    uint token = row.stopped - 1u, status = row.stopped != 0u ? STATUS_STOP : row_has(FLAG_LIVE) ? STATUS_FULL : STATUS_OK;
+    if (is_drawing(row)) {
+        token = either_if_any(winner.value, vocab_start + ~winner.rank.x, NO_TOKEN);
+        status = either(has_nan, STATUS_NAN, 0u) | either_if_any(winner.value, 0u, STATUS_EMPTY);
+        if (is_stop(row, token)) status |= STATUS_STOP;
+    }
+    if (has_option(OPTION_PUBLISH)) {
+        publish(result_index(0u), token);
+        publish_row(status, uint(token != NO_TOKEN));
+        if (has_option(OPTION_APPEND) && winner.value != 0u) {
+            state[history_word(row, row.stored)] = token;
+            state[row.block + FIELD_LENGTH] = row.stored + 1u;
+            if ((status & STATUS_STOP) != 0u) state[row.block + FIELD_STOPPED] = token + 1u;
+#if RULES
+            slide_window(row, token);
+#endif
+        }
+    }
+    if (has_option(OPTION_SUMMARY)) write_summary(row, stage, winner, token, status);
+}
+
+// By one thread of a shortcut's kernel. A drawing row without a winner is left to the general kernel.
+DEVICE void conclude_or_defer(Prepared prepared, Stage stage, Winner winner) {
+    bool deferred = winner.value == 0u && is_drawing(prepared.row);
+    if (deferred) {
+        scratch[scratch_at() + SUMMARY_WINNER_KEY] = 0u;
+        demand_next();
+    } else {
+        conclude(prepared.row, prepared.has_nan, stage, winner);
+    }
+    scratch[scratch_at() + SUMMARY_DEFERRED] = uint(deferred);
+}
+
+// Sorted rows lie in scratch, two ranks to a quad.
+DEVICE uvec2 stored_rank(uint run_at, uint i) { return scratch_pairs[(scratch_at() + run_at >> 1) + i]; }
+
+// Where the last merge leaves each tile's mass.
+DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
+
+DEVICE uvec2 ranked(uint i) { return stored_rank(sorted_at, i); }
+
+// A collective. If the last merge has summed, tile by tile, just what the step asks for, it adds those sums up.
+DEVICE bool takes_tile_masses(INOUT(Stage) stage, uint step) {
+    Span span = stage.kept.span;
+    bool everything = wide_equal(span.first, WIDE_MOST) && wide_equal(span.last, down_to(LOWEST_KEY));
+    bool mass_only = (step & ~(FUNCTION_BITS | ENDS_STAGE)) == ASK_MASS;
+    if (vocab <= run_length || !everything || !mass_only || stage.kept.scale != row_mass_scale) return false;
+    uvec2 mass = WIDE_ZERO;
+    ROLLED for (uint i = thread_id(); i * run_length < vocab; i += WORKGROUP_SIZE) mass = wide_add(mass, stored_rank(tile_masses_at(), i));
+    stage.totals.mass = workgroup_sum(mass);
+    return true;
+}
+
+DEVICE uvec2 workgroup_scan_to_cut(Stage stage, uint count) {
+    uvec2 target = stage.cut.target, reached = WIDE_ZERO;
+    if (stage.cut.weight == ASK_COUNT && !wide_less(stage.kept.span.first, ranked(0u)))
+        return target.x <= count ? ranked(target.x - 1u) : WIDE_ZERO;
+    bool searching = true;
+    ROLLED for (uint first = 0u; searching; first += WORKGROUP_SIZE) {
+        uint i = first + thread_id();
+        uvec2 rank = i < count ? ranked(i) : WIDE_ZERO, weight = WIDE_ZERO;
+        if (holds(stage.kept.span, rank)) weight = weight_of(stage, rank.y);
+        Scan scan = workgroup_scan(weight, true);
+        reached = either_wide(wide_less(wide_add(scan.ahead, weight), target), WIDE_ZERO, rank);
+        bool short_of = wide_less(scan.total, target), more = first + WORKGROUP_SIZE < count;
+        bool past = wide_less(ranked(first), stage.kept.span.last);
+        searching = short_of && more && !past;
+        target = wide_sub(target, scan.total);
+    }
+    return workgroup_max(reached);
+}
+
+// The best among this thread's share of the workgroup's.
+DEVICE Winner draw_ranked(Survivors kept, Draw draw, uint count) {
+    Winner leader = no_winner();
+    float least = draws_excess(draw) ? -HUGE : LEAST_NOISE;  // the winner reaches this
+    ROLLED for (uint i = thread_id(); i < count; i += WORKGROUP_SIZE) {
+        uvec2 rank = ranked(i);
+        if (wide_less(rank, kept.span.last)) break;
+        if (wide_less(kept.span.first, rank)) continue;
+        float z = z_of(kept, rank.y);
+        if (z + MOST_NOISE < least) break;
+        if (leader.value != 0u && ~rank.x != draw.draft) {
+            uint token = vocab_start + ~rank.x;
+            if (!may_reach(score_of(leader.value), z, high_word_of(draw.dice, token))) continue;
+        }
+        contend(leader, draw, rank, z, ticket_of(draw, ~rank.x));
+    }
+    return leader;
+}
+
+struct Source { uint count; };
+
+DEVICE void run_pass(Row row, INOUT(Source) source, Stage stage, INOUT(Pass) pass) {
+    uint count = source.count;
+    if (pass.asks == DRAWS) {
+        pass.leader = draw_ranked(stage.kept, draw_of(row, pass.inverse_total), count);
+        return;
+    }
+    ROLLED for (uint i = thread_id(); i < count; i += WORKGROUP_SIZE) {
+        uvec2 rank = ranked(i);
+        if (wide_less(rank, pass.span.last)) break;
+        if (wide_less(pass.span.first, rank)) continue;
+        if (pass.asks == ASK_CUT) add_to_bins(pass, stage, false, rank, 1u);
+        else if ((pass.asks & ASK_MASS) != 0u) add_mass(pass.totals, stage, pass.asks, rank, 1u);
+        else if ((pass.asks & ASK_SPREAD) != 0u) add_spread(pass.totals, stage, rank, 1u);
+        else add_ends(pass.totals, stage, pass.asks, rank, 1u);
+    }
+}
+
+// A cut by nearness is all that a sorted source leaves to radix selection.
+DEVICE Span places_of(Stage stage, Span span) {
+    Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(SIGN, 0u));
+    return range;
+}
+
+DEVICE void begin_round(INOUT(Pass) pass, Stage stage) {
+    Span range = pass.selecting.range;
+    uint bin_bits = bit_length(WORKGROUP_SIZE) - 1u;
+    pass.selecting.origin = uvec2(range.first.x | (PACK - 1u), range.first.y);  // so that no pack straddles wide bins
+    pass.selecting.shift = max(wide_bit_length(wide_sub(pass.selecting.origin, range.last)), bin_bits) - bin_bits;
+    pass.binned = nothing_binned();
+}
+
+// A collective, which narrows the range by a factor of the workgroup's size, and to what the pass saw, so 64 bits take at most eight rounds.
+// It becomes zeros if the survivors never reach the target.
+DEVICE void end_round(INOUT(Pass) pass, INOUT(Cut) cut) {
+    Selecting selecting = pass.selecting;
+    histogram_add(pass.binned.bin, pass.binned.weight);
+    Crossing crossing = histogram_crossing(cut.target);
+    cut.target = wide_sub(cut.target, crossing.ahead);
+    uvec2 width = wide_sub(selecting.origin, selecting.range.last), near = wide_shifted(crossing.bin, selecting.shift);
+    uvec2 far = wide_min(wide_add(near, wide_sub(wide_shifted(1u, selecting.shift), uvec2(1u, 0u))), width);
+    uvec2 first = wide_min(wide_sub(selecting.origin, near), workgroup_max(pass.binned.seen.first));
+    uvec2 last = wide_max(wide_sub(selecting.origin, far), wide_not(workgroup_max(wide_not(pass.binned.seen.last))));
+    pass.selecting.range = span_of(either_wide(crossing.found, first, WIDE_ZERO), either_wide(crossing.found, last, WIDE_ZERO));
+}
+
+// The sums take turns, so that there is one call of the collective.
+DEVICE void add_up(INOUT(Totals) totals, uint asks) {
+    uint spread = either_if_any(asks & ASK_SPREAD, ASK_DEPTH | ASK_SPREAD, 0u);
+    ROLLED for (uint left = asks & (ASK_COUNT | ASK_MASS | ASK_DEPTH) | spread; left != 0u; left &= left - 1u) {
+        uint which = left & 0u - left;
+        uvec2 own = either_wide(which == ASK_COUNT, uvec2(totals.count, 0u), totals.mass);
+        own = either_wide(which == ASK_DEPTH, totals.depth, either_wide(which == ASK_SPREAD, totals.squares, own));
+        uvec2 sum = workgroup_sum(own);
+        totals.count = either(which == ASK_COUNT, sum.x, totals.count);
+        totals.mass = either_wide(which == ASK_MASS, sum, totals.mass);
+        totals.depth = either_wide(which == ASK_DEPTH, sum, totals.depth);
+        totals.squares = either_wide(which == ASK_SPREAD, sum, totals.squares);
+    }
+    if ((asks & ASK_ENDS) != 0u) totals.ends = workgroup_max_each(totals.ends);
+}
+
+// Takes the totals or finds the cut that a step asks for; or draws, and returns the winner.
+DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint step) {
+    Pass pass;
+    pass.asks = either_if_any(step & ASK_CUT, ASK_CUT, step & ~(FUNCTION_BITS | ENDS_STAGE));
+    pass.span = span_asked(stage, step);
+    pass.span.first = first_rank(stage.kept);
+    pass.leader = no_winner();
+    pass.inverse_total = pass.asks == DRAWS ? inverse_total_for(stage) : 0.0f;
+    if (pass.asks == ASK_CUT && stage.cut.order != BY_NEARNESS) {
+        propose_rank(stage, step, workgroup_scan_to_cut(stage, source.count));
+        return pass.leader;
+    }
+    pass.selecting.range = places_of(stage, pass.span);
+    bool again = true;
+    ROLLED while (again) {
+        begin_round(pass, stage);
+        pass.totals = no_totals();
+        pass.least = pass.inverse_total != 0.0f ? -HUGE : LEAST_NOISE;
+        run_pass(row, source, stage, pass);
+        again = false;
+        if (pass.asks == DRAWS) {
+            pass.leader = workgroup_winner(pass.leader);
+            again = pass.leader.value == 0u && pass.inverse_total != 0.0f;  // the target exceeds the drafter nowhere
+            pass.inverse_total = 0.0f;
+        } else if (pass.asks == ASK_CUT) {
+            end_round(pass, stage.cut);
+            again = wide_less(pass.selecting.range.last, pass.selecting.range.first);
+            if (!again) propose(stage, step, pass.selecting.range.last);
+        } else {
+            add_up(pass.totals, pass.asks);
+        }
+    }
+    pass.totals.mass = either_wide((pass.asks & (ASK_CUT | DRAWS)) != 0u, stage.totals.mass, pass.totals.mass);
+    stage.totals = pass.totals;
+    return pass.leader;
+}
+
+DEVICE void call_function(Row row, INOUT(Stage) stage, uint step) {
+    switch (step & FUNCTION_BITS) {
+    case 1u: temperature_set(row, stage); break;
+    case 2u: temperature_from_entropy(row, stage); break;
+    case 3u: keep_first(row, stage); break;
+    case 4u: keep_measured(row, stage); break;
+    case 5u: top_n_sigma_end(row, stage); break;
+    case 6u: top_k_cut(row, stage); break;
+    case 7u: top_p_cut(row, stage); break;
+    case 8u: keep_enough(row, stage); break;
+    case 9u: min_p_end(row, stage); break;
+    case 10u: typical_p_cut(row, stage); break;
+    case 11u: typical_p_keep_enough(row, stage); break;
+    case 12u: epsilon_cutoff_end(row, stage); break;
+    case 13u: eta_cutoff_end(row, stage); break;
+    case 14u: xtc_toss(row, stage); break;
+    case 15u: xtc_count_leaders(row, stage); break;
+    case 16u: xtc_find_last_leader(row, stage); break;
+    case 17u: xtc_drop_leaders(row, stage); break;
+    }
+}
+
+// Runs the record's steps from `at` on. The last two take the survivors' total, if it is wanted, and draw.
+DEVICE Winner run_steps(Row row, INOUT(Source) source, INOUT(Stage) stage, uint at) {
+    Winner winner = no_winner();
+    ROLLED for (uint step = 0u; step != DRAWS && stage.kept.best != 0u; at++) {
+        step = record[at];
+        stage.cut.order = NO_CUT;
+        if (!stage.skipped) call_function(row, stage, step);
+        bool asks = (step & ASK_CUT) != 0u ? stage.cut.order != NO_CUT : (step & ~(FUNCTION_BITS | ENDS_STAGE)) != 0u;
+        if (step == 16777728u) asks = wants_total();
+        if (asks && !stage.skipped && takes_tile_masses(stage, step)) asks = false;
+        if (asks && !stage.skipped) winner = answer(row, source, stage, step);
+        if ((step & ENDS_STAGE) != 0u) end_stage(stage);
+    }
+    return winner;
+}
+
+DEVICE void run() {
+    clear_histogram();
+    Prepared prepared = await_prepared(false);
+    Source source;
+    source.count = vocab;
+    Stage stage = first_stage(everything_from(is_drawing(prepared.row) ? prepared.best : 0u));
+    Winner winner = run_steps(prepared.row, source, stage, STEPS_AT);
+    if (thread_id() == 0u) conclude_or_defer(prepared, stage, winner);
+}
+};
+
+extern "C" __global__ void __launch_bounds__(WORKGROUP_SIZE, RESIDENT_GROUPS) gpusample_sorted(
+    uint* tokens,
+    uint* draft_probs,
+    uint* blocks,
+    uint** state,
+    uint* scratch,
+    uint* results,
+    uint* mirror,
+    const Scalars scalars
+) {
+    Body body;
+    static_cast<Scalars&>(body) = scalars;
+    body.tokens = tokens;
+    body.draft_probs = draft_probs;
+    body.blocks = blocks;
+    body.state = *state;
+    __builtin_assume(__isGlobal(body.state));
+    body.scratch = scratch;
+    body.results = results;
+    body.mirror = mirror;
+    body.run();
+}

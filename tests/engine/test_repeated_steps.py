@@ -1,0 +1,102 @@
+"""A step like the last one skips its checks. Nothing that differs may slip through."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from conftest import require
+from support import CHAT, MIXED, Twins, assert_same, kompute_tensor, on_device, random_logits, refused
+
+from gpusample.engine.ready import ReadyStep
+
+VOCAB = 203
+
+
+@pytest.fixture
+def twins(gpu_backend):
+    with Twins({"backend": gpu_backend}, VOCAB) as twins:
+        yield twins
+
+
+@pytest.fixture(params=["host", "device"])
+def place(request, gpu_backend):
+    return np.asarray if request.param == "host" else lambda values: on_device(gpu_backend, values)
+
+
+def test_a_loop_repeats_past_the_growth_of_its_histories(twins, place, monkeypatch):
+    outputs, run = [], ReadyStep.run
+    monkeypatch.setattr(ReadyStep, "run", lambda *arguments: outputs.append(run(*arguments)) or outputs[-1])
+    for _ in range(140):
+        twins.step(place=place)
+    assert len([output for output in outputs if output]) > 130
+    twins.check()
+
+
+CHANGES = {
+    "dtype": lambda twins, place: twins.step(twins.fresh_logits().astype(np.float16), place),
+    "width": lambda twins, place: twins.step(random_logits(0, len(MIXED), VOCAB + 3), place),
+    "accept": lambda twins, place: twins.step(place=place, accept=False),
+    "mask": lambda twins, place: twins.step(place=place, mask=np.arange(VOCAB) % 2 == 0),
+    "probs": lambda twins, place: twins.step(place=place, return_probs=True),
+    "host": lambda twins, place: twins.step(twins.fresh_logits().astype(np.float64)),
+    "order": lambda twins, place: (twins.sequences.reverse(), twins.expected.reverse()),
+    "update": lambda twins, place: [each[2].update(CHAT) for each in (twins.sequences, twins.expected)],
+    "long accept": lambda twins, place: twins.accept(np.ones((len(MIXED), 300), int)),
+    "trim": lambda twins, place: twins.sampler.trim(),
+    "suspend": lambda twins, place: twins.sampler.suspend(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_takes_effect(twins, place, change):
+    for _ in range(2):
+        twins.step(place=place)
+        twins.step(place=place)
+        CHANGES[change](twins, place)
+    twins.check()
+
+
+def test_bad_input_is_still_refused(twins, place):
+    twins.step(place=place)
+    with refused("logits"):
+        twins.sampler.step(place(twins.fresh_logits()[:, 1:].copy()), twins.sequences)
+    twins.step(place=place)
+    twins.sequences[0].close()
+    with refused("sequences"):
+        twins.sampler.step(place(twins.fresh_logits()), twins.sequences)
+
+
+def test_the_logits_are_not_kept_alive(twins):
+    logits = twins.fresh_logits()
+    twins.step(logits)
+    alive = weakref.ref(logits)
+    del logits
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.vulkan
+def test_a_destroyed_tensor_is_refused():
+    device = require("vulkan")
+    with Twins({"backend": "vulkan"}, VOCAB) as twins:
+        logits = twins.fresh_logits()
+        view = device.view(kompute_tensor(logits), logits.shape, "float32")
+        twins.step(logits, lambda _: view)
+        view.tensor.destroy()
+        with refused("logits"):
+            twins.sampler.step(view, twins.sequences)
+        twins.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_views_of_one_shape_at_other_alignments_and_strides(library):
+    require("cuda")
+    module, host = pytest.importorskip(library), random_logits(0, len(MIXED), 2 * VOCAB + 8)
+    device = module.asarray(host) if library == "cupy" else module.from_numpy(host).cuda()
+    starts = [slice(start, start + VOCAB) for start in (0, 4, 1, 5, 2)]
+    with Twins({"backend": "cuda"}, VOCAB) as twins:
+        for columns in [*starts, slice(0, 2 * VOCAB, 2), slice(4, 2 * VOCAB + 4, 2), starts[0]]:
+            result = twins.sampler.step(device[:, columns], twins.sequences)
+            assert_same(result, twins.oracle.step(host[:, columns], twins.expected))

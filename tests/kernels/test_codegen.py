@@ -1,0 +1,139 @@
+"""The committed shaders match the templates, and every CUDA variant compiles."""
+
+import ctypes
+import re
+import shutil
+import subprocess
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+
+from gpusample.backends import kernels
+from gpusample.backends.base import SMALLEST_LIMITS
+from gpusample.backends.cuda.device import CudaDevice
+from gpusample.backends.kernels import SHADERS, Kernel, module_name, signature
+from gpusample.backends.vulkan.device import MOST_BINDINGS
+from gpusample.backends.vulkan.spirv import with_float_controls
+from gpusample.codegen import files
+from gpusample.codegen.pruning import reachable
+from gpusample.codegen.rendering import KERNELS
+from gpusample.engine import selftest
+from gpusample.engine.variants import Variants
+from gpusample.layout import records, steps
+from gpusample.layout.scratch import PREPARE_WORKGROUP
+from gpusample.params import SamplingParams
+from gpusample.rules.recipe import recipe_of
+
+MODULES = [module_name(name, variant) for name in KERNELS for variant in signature(name).variants]
+STALE = "shaders/ is stale: run `python -m gpusample.codegen`"
+
+
+def disassembled(module):
+    return subprocess.run(["spirv-dis", "-"], input=module, capture_output=True, check=True).stdout.decode()
+
+
+def variants(limits):
+    device = SimpleNamespace(limits=limits, multiprocessors=64, info=SimpleNamespace(kind="discrete"))
+    return sorted({*Variants(device, 1000).every_kernel("auto"), Kernel("copy", 256), selftest.KERNEL})
+
+
+@pytest.fixture(scope="session")
+def nvrtc():
+    files = metadata.files("nvidia-cuda-nvrtc")
+    for part in ("libnvrtc-builtins.so", "libnvrtc.so"):
+        library = ctypes.CDLL(
+            str(next(file for file in files if file.name.startswith(part)).locate()), ctypes.RTLD_GLOBAL
+        )
+    return library
+
+
+def compile_cuda(nvrtc, kernel, architecture):
+    """ptxas' report on the kernel."""
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), kernels.cuda_source(kernel.name).encode(), None, 0, None, None
+    )
+    options = [
+        *kernels.cuda_options(kernel),
+        "-ftz=true",
+        f"-arch={architecture}",
+        "--ptxas-options=-v",
+        "-no-cache",
+    ]
+    encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+    status = nvrtc.nvrtcCompileProgram(program, len(options), encoded)
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    assert status == 0, log.value.decode()
+    return log.value.decode()
+
+
+def test_generated_files_are_fresh():
+    for path, text in files.sources().items():
+        assert path.read_text() == text, STALE
+    assert kernels.MANIFEST.read_text() == files.manifest(), STALE
+
+
+def test_no_shader_is_left_over_and_every_one_is_used():
+    assert {path.name for path in SHADERS.glob("*.spv")} == set(MODULES)
+    assert {module_name(kernel.name, kernel.variant) for kernel in variants(CudaDevice.limits)} == set(
+        MODULES
+    )
+
+
+def test_a_kernel_keeps_only_what_it_reaches():
+    text = "#define A 1u\n#define B 2u\nDEVICE uint f() {\n  return A;  // not g\n}\n"
+    text += "DEVICE uint g() { return B; }\n"
+    assert [each.name for each in reachable(text + "DEVICE void run() { x.g = f(); }")] == ["A", "f", "run"]
+
+
+@pytest.mark.skipif(not shutil.which("spirv-val"), reason="needs spirv-tools")
+@pytest.mark.parametrize("name", MODULES)
+def test_modules_with_float_controls_are_valid(name):
+    module = with_float_controls((SHADERS / name).read_bytes())
+    subprocess.run(["spirv-val", "--target-env", "vulkan1.1", "-"], input=module, check=True)
+    text = disassembled(module)
+    assert "RoundingModeRTE 32" in text
+    assert "SignedZeroInfNanPreserve 32" in text
+
+
+@pytest.mark.skipif(not shutil.which("spirv-dis"), reason="needs spirv-tools")
+@pytest.mark.parametrize("name", MODULES)
+def test_subgroups_only_shuffle(name):
+    """NVIDIA's driver miscompiles subgroup arithmetic, which lavapipe cannot show."""
+    operations = set(re.findall(r"OpGroupNonUniform(\w+)", disassembled((SHADERS / name).read_bytes())))
+    assert operations <= {"Shuffle", "ShuffleXor"}
+    assert operations or name.startswith(
+        ("copy", "expand", "prepare", "sort_tiles", "lengths", "recount", "rewind")
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kernel", variants(CudaDevice.limits), ids=str)
+def test_every_variant_compiles_for_hopper(nvrtc, kernel):
+    assert f"'gpusample_{kernel.name}' for 'sm_90'" in compile_cuda(nvrtc, kernel, "sm_90")
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_kernel_compiles_for_turing_within_the_least_shared_memory(nvrtc, name):
+    largest = name, signature(name).variants[-1]
+    (kernel,) = (kernel for kernel in variants(SMALLEST_LIMITS) if (kernel.name, kernel.variant) == largest)
+    shared = re.search(r"(\d+) bytes smem", compile_cuda(nvrtc, kernel, "sm_75"))
+    # GLSL makes room for subgroups of 4, not 32.
+    assert (int(shared[1]) if shared else 0) + 21 * kernel.workgroup_size // 4 <= SMALLEST_LIMITS.shared_bytes
+
+
+def test_the_longest_chain_and_the_arguments_fit():
+    everything = SamplingParams(
+        dynatemp_range=1, top_n_sigma=1, top_k=9, top_p=0.5, min_p=0.1, typical_p=0.5, epsilon_cutoff=0.1,
+        eta_cutoff=0.1, xtc_probability=1, min_keep=2,
+    )  # fmt: skip
+    assert len(steps.step_words(recipe_of(everything))) <= records.RECORD_WORDS - records.STEPS_AT
+    assert records.RECORD_WORDS <= PREPARE_WORKGROUP  # a thread copies one word
+    assert len(steps.FUNCTIONS) <= steps.FUNCTION_BITS
+    for takes in map(signature, KERNELS):
+        assert 4 * len(takes.scalars) <= 128
+        assert len(takes.buffers) - len(takes.optional) + 1 <= MOST_BINDINGS
