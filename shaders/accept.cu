@@ -143,8 +143,8 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define row_fixed_entries record[23u]
 #define row_counted_list_at record[24u]
 #define row_history_at record[25u]
-#define row_penalty_window read_in_place(record[48u])
-#define row_min_tokens read_in_place(record[54u])
+#define row_penalty_window read_in_place(record[49u])
+#define row_min_tokens read_in_place(record[55u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 

@@ -192,7 +192,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
 #define RECORD_WORDS 96u
-#define STEPS_AT 57u
+#define STEPS_AT 58u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_COUNTED 3u
@@ -217,27 +217,28 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define row_dynatemp_low uintBitsToFloat(read_in_place(record[29u]))
 #define row_dynatemp_span uintBitsToFloat(read_in_place(record[30u]))
 #define row_dynatemp_exponent uintBitsToFloat(read_in_place(record[31u]))
-#define row_sigmas uintBitsToFloat(read_in_place(record[32u]))
-#define row_top_k read_in_place(record[33u])
-#define row_top_p read_in_place(record[34u])
-#define row_log_min_p uintBitsToFloat(read_in_place(record[35u]))
-#define row_typical_p read_in_place(record[36u])
-#define row_epsilon uintBitsToFloat(read_in_place(record[37u]))
-#define row_eta uintBitsToFloat(read_in_place(record[38u]))
-#define row_sqrt_eta uintBitsToFloat(read_in_place(record[39u]))
-#define row_xtc_probability uintBitsToFloat(read_in_place(record[40u]))
-#define row_xtc_threshold uintBitsToFloat(read_in_place(record[41u]))
-#define row_guidance uintBitsToFloat(read_in_place(record[42u]))
-#define row_repetition uintBitsToFloat(read_in_place(record[43u]))
-#define row_inverse_repetition uintBitsToFloat(read_in_place(record[44u]))
-#define row_log2_repetition uintBitsToFloat(read_in_place(record[45u]))
-#define row_frequency uintBitsToFloat(read_in_place(record[46u]))
-#define row_presence uintBitsToFloat(read_in_place(record[47u]))
-#define row_penalty_window read_in_place(record[48u])
-#define row_dry_multiplier uintBitsToFloat(read_in_place(record[49u]))
-#define row_log2_dry_base uintBitsToFloat(read_in_place(record[50u]))
-#define row_dry_allowed read_in_place(record[51u])
-#define row_min_tokens read_in_place(record[54u])
+#define row_top_h read_in_place(record[32u])
+#define row_sigmas uintBitsToFloat(read_in_place(record[33u]))
+#define row_top_k read_in_place(record[34u])
+#define row_top_p read_in_place(record[35u])
+#define row_log_min_p uintBitsToFloat(read_in_place(record[36u]))
+#define row_typical_p read_in_place(record[37u])
+#define row_epsilon uintBitsToFloat(read_in_place(record[38u]))
+#define row_eta uintBitsToFloat(read_in_place(record[39u]))
+#define row_sqrt_eta uintBitsToFloat(read_in_place(record[40u]))
+#define row_xtc_probability uintBitsToFloat(read_in_place(record[41u]))
+#define row_xtc_threshold uintBitsToFloat(read_in_place(record[42u]))
+#define row_guidance uintBitsToFloat(read_in_place(record[43u]))
+#define row_repetition uintBitsToFloat(read_in_place(record[44u]))
+#define row_inverse_repetition uintBitsToFloat(read_in_place(record[45u]))
+#define row_log2_repetition uintBitsToFloat(read_in_place(record[46u]))
+#define row_frequency uintBitsToFloat(read_in_place(record[47u]))
+#define row_presence uintBitsToFloat(read_in_place(record[48u]))
+#define row_penalty_window read_in_place(record[49u])
+#define row_dry_multiplier uintBitsToFloat(read_in_place(record[50u]))
+#define row_log2_dry_base uintBitsToFloat(read_in_place(record[51u]))
+#define row_dry_allowed read_in_place(record[52u])
+#define row_min_tokens read_in_place(record[55u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 #define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
@@ -510,6 +511,8 @@ DEVICE bool holds(Span span, uvec2 rank) {
 
 // The last rank that has this key.
 DEVICE uvec2 down_to(uint key) { return uvec2(0u, key); }
+
+DEVICE uvec2 just_ahead_of(uvec2 rank) { return wide_add(rank, uvec2(1u, 0u)); }
 
 DEVICE uvec4 philox_round(uvec4 counter, uvec2 key, uint turn) {
     uvec2 left = wide_product(counter.x, 3528531795u);
@@ -1598,6 +1601,28 @@ DEVICE void temperature_from_entropy(Row row, INOUT(Stage) stage) {
     }
 }
 
+DEVICE void top_h_consider(Row row, INOUT(Stage) stage) { stage.cut = cut_at_count(BY_RANK, 100u); }
+
+DEVICE void top_h_weigh(Row row, INOUT(Stage) stage) {
+    drop_past_end(stage);
+    stage.skipped = row_top_h == ALL_BITS;
+}
+
+// From this centre, a token's depth is -ln q.
+DEVICE void top_h_measure(Row row, INOUT(Stage) stage) { stage.centre = exact_log(total_weight(stage.totals)); }
+
+// The cut ends at the first token that is too much. Where the entropy rounds to 0, that is the best one.
+DEVICE void top_h_cut(Row row, INOUT(Stage) stage) {
+    uvec2 too_much = wide_add(share_rounded_down(stage.totals.depth, row_top_h), uvec2(1u, 0u));
+    stage.cut = cut_at(BY_RANK, ASK_DEPTH, too_much);
+    if (wide_equal(stage.totals.depth, WIDE_ZERO)) stage.cut = cut_at_count(BY_RANK, 1u);
+}
+
+DEVICE void top_h_stop_short(Row row, INOUT(Stage) stage) {
+    stage.end = just_ahead_of(stage.end);
+    stage.cut = cut_at_count(BY_RANK, 1u);
+}
+
 DEVICE void top_k_cut(Row row, INOUT(Stage) stage) { stage.cut = cut_at_count(BY_SCORE, row_top_k); }
 
 DEVICE float deviation_of(Survivors kept, Totals totals) {
@@ -2255,20 +2280,25 @@ DEVICE void call_function(Row row, INOUT(Stage) stage, uint step) {
     case 1u: temperature_set(row, stage); break;
     case 2u: temperature_from_entropy(row, stage); break;
     case 3u: keep_first(row, stage); break;
-    case 4u: keep_measured(row, stage); break;
-    case 5u: top_n_sigma_end(row, stage); break;
-    case 6u: top_k_cut(row, stage); break;
-    case 7u: top_p_cut(row, stage); break;
-    case 8u: keep_enough(row, stage); break;
-    case 9u: min_p_end(row, stage); break;
-    case 10u: typical_p_cut(row, stage); break;
-    case 11u: typical_p_keep_enough(row, stage); break;
-    case 12u: epsilon_cutoff_end(row, stage); break;
-    case 13u: eta_cutoff_end(row, stage); break;
-    case 14u: xtc_toss(row, stage); break;
-    case 15u: xtc_count_leaders(row, stage); break;
-    case 16u: xtc_find_last_leader(row, stage); break;
-    case 17u: xtc_drop_leaders(row, stage); break;
+    case 4u: top_h_consider(row, stage); break;
+    case 5u: top_h_weigh(row, stage); break;
+    case 6u: top_h_measure(row, stage); break;
+    case 7u: top_h_cut(row, stage); break;
+    case 8u: top_h_stop_short(row, stage); break;
+    case 9u: keep_measured(row, stage); break;
+    case 10u: top_n_sigma_end(row, stage); break;
+    case 11u: top_k_cut(row, stage); break;
+    case 12u: top_p_cut(row, stage); break;
+    case 13u: keep_enough(row, stage); break;
+    case 14u: min_p_end(row, stage); break;
+    case 15u: typical_p_cut(row, stage); break;
+    case 16u: typical_p_keep_enough(row, stage); break;
+    case 17u: epsilon_cutoff_end(row, stage); break;
+    case 18u: eta_cutoff_end(row, stage); break;
+    case 19u: xtc_toss(row, stage); break;
+    case 20u: xtc_count_leaders(row, stage); break;
+    case 21u: xtc_find_last_leader(row, stage); break;
+    case 22u: xtc_drop_leaders(row, stage); break;
     }
 }
 

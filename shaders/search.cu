@@ -138,11 +138,11 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define row_words_at record[17u]
 #define row_word_count record[18u]
 #define row_history_at record[25u]
-#define row_penalty_window read_in_place(record[48u])
-#define row_dry_allowed read_in_place(record[51u])
-#define row_dry_window read_in_place(record[52u])
-#define row_ngram read_in_place(record[53u])
-#define row_min_tokens read_in_place(record[54u])
+#define row_penalty_window read_in_place(record[49u])
+#define row_dry_allowed read_in_place(record[52u])
+#define row_dry_window read_in_place(record[53u])
+#define row_ngram read_in_place(record[54u])
+#define row_min_tokens read_in_place(record[55u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 #define MATCHES_HEAD 4u

@@ -9,8 +9,8 @@ import numpy as np
 TOLERANCE = 1e-5  # of a mass or a probability
 LOGPROB_TOLERANCE = 1e-4
 DEFAULT_ORDER = (
-    "temperature", "top_n_sigma", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff",
-    "xtc",
+    "temperature", "top_h", "top_n_sigma", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff",
+    "eta_cutoff", "xtc",
 )  # fmt: skip
 _TINY, _HUGE = 2.0**-126, float(np.float32(1e30))
 
@@ -188,6 +188,14 @@ def _typical(survivors, params, slack):
     return (mass < params.typical_p + slack) | (nearer < params.min_keep)
 
 
+def _top_h(survivors, top_h, slack):
+    first, keep = survivors.keep(slice(100)), np.zeros(len(survivors), bool)
+    through = np.cumsum(-first.p * np.where(first.p > 0, first.logprobs, 0))
+    keep[:100] = top_h == 1 or through <= top_h * through[-1] + slack
+    keep[0] = True
+    return keep
+
+
 def kept(stage, survivors, params, coin, slack=0.0):
     """Which survivors a stage keeps. A positive slack moves its threshold outward, a negative one inward."""
     place, values = np.arange(len(survivors)), survivors.scores
@@ -201,6 +209,8 @@ def kept(stage, survivors, params, coin, slack=0.0):
     match stage:
         case "temperature" if temperature_of(survivors, params) == 0:
             return place == 0
+        case "top_h" if params.top_h is not None:
+            return _top_h(survivors, params.top_h, slack)
         case "top_n_sigma" if params.top_n_sigma:
             if values[0] == np.inf:
                 return values == np.inf

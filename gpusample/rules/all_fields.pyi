@@ -8,6 +8,7 @@ class AllFields:
     temperature: float = 1.0
     dynatemp_range: float = 0.0
     dynatemp_exponent: float = 1.0
+    top_h: float | None = None
     top_n_sigma: float = 0.0
     top_k: int = 0
     top_p: float = 1.0

@@ -20,6 +20,7 @@ SETTINGS = {
     "temperature": (0.5, {}),
     "dynatemp_range": (0.8, {}),
     "dynatemp_exponent": (3, DYNAMIC),
+    "top_h": (0.6, {}),
     "top_n_sigma": (1, {}),
     "top_k": (2, {}),
     "top_p": (0.6, {}),

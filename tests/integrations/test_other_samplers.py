@@ -100,6 +100,16 @@ def test_filters_match_transformers(settings, hf, real_rows):
         assert_same(ours(logits, gs.SamplingParams(**settings)), processed(warpers, logits, []))
 
 
+@pytest.mark.parametrize("temperature", [0.7, 1.0, 2.0])
+@pytest.mark.parametrize("top_h", [0.1, 0.4, 0.9])
+def test_top_h_matches_transformers(top_h, temperature, hf, real_rows):
+    warpers = [hf.TemperatureLogitsWarper(temperature), hf.TopHLogitsWarper(top_h), hf.TopKLogitsWarper(50)]
+    params = gs.SamplingParams(temperature=temperature, top_h=top_h, top_k=50)
+    for row in ROWS:
+        logits = untied(real_rows[row])
+        assert_same(ours(logits, params), processed(warpers, logits, []))
+
+
 def test_ties_at_the_kth_score_stay_as_in_transformers(hf, real_rows):
     logits = np.rint(real_rows[0]).astype(np.float32)
     got = ours(logits, gs.SamplingParams(top_k=50))

@@ -129,7 +129,7 @@ def test_every_kernel_compiles_for_turing_within_the_least_shared_memory(nvrtc, 
 def test_the_longest_chain_and_the_arguments_fit():
     everything = SamplingParams(
         dynatemp_range=1, top_n_sigma=1, top_k=9, top_p=0.5, min_p=0.1, typical_p=0.5, epsilon_cutoff=0.1,
-        eta_cutoff=0.1, xtc_probability=1, min_keep=2,
+        eta_cutoff=0.1, top_h=0.5, xtc_probability=1, min_keep=2,
     )  # fmt: skip
     assert len(steps.step_words(recipe_of(everything))) <= records.RECORD_WORDS - records.STEPS_AT
     assert records.RECORD_WORDS <= PREPARE_WORKGROUP  # a thread copies one word

@@ -27,6 +27,7 @@ FILTERS = {
     "temperature": between(0, 4, 0, 1e-7, 50, 1e7),
     "dynatemp_range": between(0, 2),
     "dynatemp_exponent": between(0, 3),
+    "top_h": between(0, 1, 0, 1),
     "top_n_sigma": between(0, 5),
     "top_k": st.integers(-1, 60) | st.integers(60, 3000),
     "top_p": FRACTION,

@@ -145,6 +145,7 @@ CUTS = {
     "typical_p": (0.01, 0.9999),
     "epsilon_cutoff": (1e-8, 0.5),
     "eta_cutoff": (1e-9, 0.9),
+    "top_h": (0.01, 0.9999),
     "top_n_sigma": (0.01, 8),
     "xtc_threshold": (1e-5, 0.9),
 }

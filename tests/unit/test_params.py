@@ -21,6 +21,7 @@ EVERY_FIELD = {
     "temperature": 0.7,
     "dynatemp_range": 0.2,
     "dynatemp_exponent": 2.0,
+    "top_h": 0.4,
     "top_n_sigma": 1.5,
     "top_k": 40,
     "top_p": 0.9,
@@ -59,6 +60,7 @@ OUT_OF_RANGE = {
     "temperature": [-1e-9, None],
     "dynatemp_range": [-1],
     "dynatemp_exponent": [-1],
+    "top_h": [-0.1, 1.5, True],
     "top_n_sigma": [-1],
     "top_k": [-2, 2.5, None, True],
     "top_p": [-0.1, 1.5, True, 10**5000],
@@ -224,7 +226,7 @@ def test_from_dict_refuses_by_name(fields, name):
 def test_stages_left_out_follow_in_default_order():
     assert stage_order(SamplingParams()) == tuple(FILTERS)
     assert stage_order(SamplingParams(order=["xtc", "top_k"])) == (
-        *("xtc", "top_k", "temperature", "top_n_sigma", "top_p"),
+        *("xtc", "top_k", "temperature", "top_h", "top_n_sigma", "top_p"),
         *("min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
     )
 
