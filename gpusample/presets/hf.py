@@ -10,7 +10,7 @@ from ..rules.settings import Settings
 from .request import Request, Tokenize
 
 DEFAULTS = {"temperature": 0, "top_k": 50}
-_SAMPLING_ONLY = ("top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+_SAMPLING_ONLY = ("top_h", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
 def read(settings: Any, defaults: Settings, tokenize: Tokenize | None) -> Settings:
@@ -30,7 +30,7 @@ def read(settings: Any, defaults: Settings, tokenize: Tokenize | None) -> Settin
 
 
 def _read_filters(request: Request) -> None:
-    request.copy("temperature", "top_k", "min_p")
+    request.copy("temperature", "top_h", "top_k", "min_p")
     request.clamp("top_p", high=1)
     request.clamp("typical_p", high=1)
     for key in ("epsilon_cutoff", "eta_cutoff"):
@@ -41,7 +41,6 @@ def _read_filters(request: Request) -> None:
     # As in generate(), a call that leaves do_sample out takes it from the model.
     samples = request.flag("do_sample") if "do_sample" in request.settings else request.base.temperature > 0
     if samples:
-        request.refuse("top_h", "top-H sampling")
         request.changes.setdefault("temperature", request.base.temperature or 1)
     else:
         if request["top_k"] > 1:
