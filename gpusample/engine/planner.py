@@ -236,7 +236,7 @@ class DrawPlan:
         for place, name in enumerate(shortcuts):
             add(kernel(name), 1, Option.TWO_SHORTCUTS * (len(shortcuts) - 1) | Option.BESIDE * place)
         if not shortcuts:
-            add(kernel("general"), 1, Option.EVERY_ROW)
+            add(variants.alone(kernel("general")), 1, Option.EVERY_ROW)
         logprobs = variants.smallest("logprobs", features if processed else set())
         if self._contents.survey:
             add(logprobs, 1, Option.SURVEY_ONLY | Option.BESIDE)
