@@ -16,6 +16,7 @@ from .engine.runtime import Runtime
 from .errors import ParameterError
 from .inputs import values
 from .inputs.calls import (
+    Call,
     Expansion,
     TokenRange,
     accept_call,
@@ -124,14 +125,7 @@ class Sampler:
         with self._runtime.lock:
             group = self._group(sequences)
             call = accept_call(tokens, len(group.entries))
-            given = call.inputs["tokens"]
-            if given.address is None and self._runtime.engine.may_overflow(group.members, call.room):
-                added = (given.data >= 0).sum(axis=1)
-                for row, entry, length in self._measured(group):
-                    if length + added[row] > entry.longest:
-                        raise given.refusal(
-                            f"would make the history of row {row} longer than {entry.longest}"
-                        )
+            self._check_room(call, group)
             self._runtime.edit(call, group)
 
     def rewind(self, sequences: Rows, counts: Any) -> None:
@@ -139,14 +133,7 @@ class Sampler:
         with self._runtime.lock:
             group = self._group(sequences)
             call = rewind_call(counts, len(group.entries))
-            given = call.inputs["tokens"]
-            if given.address is None:
-                for row, entry, length in self._measured(group):
-                    count, position = given.data[row, 0], length - entry.prompt_length
-                    if count > position:
-                        raise ParameterError(
-                            "counts", f"counts[{row}] is {count}, above the position of {position}"
-                        )
+            self._check_positions(call, group)
             self._runtime.edit(call, group)
 
     def batch(self, rows: int, *, like: SamplingParams | Iterable[SamplingParams], max_history: int) -> Batch:
@@ -227,6 +214,21 @@ class Sampler:
             pass  # entries_of says which one is no Sequence
         group = derived.last_group = Group(entries_of(runtime, sequences))
         return group
+
+    def _check_room(self, accept: Call, group: Group) -> None:
+        given = accept.inputs["tokens"]
+        if given.address is None and self._runtime.engine.may_overflow(group.members, accept.room):
+            added = (given.data >= 0).sum(axis=1)
+            for row, entry, length in self._measured(group):
+                if length + added[row] > entry.longest:
+                    raise given.refusal(f"would make the history of row {row} longer than {entry.longest}")
+
+    def _check_positions(self, rewind: Call, group: Group) -> None:
+        given = rewind.inputs["tokens"]
+        for row, entry, length in self._measured(group) if given.address is None else ():
+            count, position = given.data[row, 0], length - entry.prompt_length
+            if count > position:
+                raise ParameterError("counts", f"counts[{row}] is {count}, above the position of {position}")
 
     def _measured(self, group: Group) -> list[tuple[int, Entry, int]]:
         rows, members = [row for row, entry in enumerate(group.entries) if entry], group.members

@@ -63,18 +63,20 @@ class MirrorPool:
 
     def take(self, words: int) -> Mirror:
         with self._lock:
-            for index, (allocation, lease, used) in enumerate(self._lent):
-                if (
-                    lease() is None
-                    and len(allocation.words) >= words
-                    and PENDING not in allocation.words[: used[0]]
-                ):
-                    del self._lent[index]
-                    break
-            else:
-                allocation = Allocation(
-                    self._context, transfer_size(words, MIRROR_WORDS, 2 * words + MIRROR_WORDS), host=True
-                )
+            allocation = self._reclaim(words) or Allocation(
+                self._context, transfer_size(words, MIRROR_WORDS, 2 * words + MIRROR_WORDS), host=True
+            )
             mirror = Mirror(allocation, [0])
             self._lent.append((allocation, weakref.ref(mirror), mirror.used))
             return mirror
+
+    def _reclaim(self, words: int) -> Allocation | None:
+        for index, (allocation, lease, used) in enumerate(self._lent):
+            if (
+                lease() is None
+                and len(allocation.words) >= words
+                and PENDING not in allocation.words[: used[0]]
+            ):
+                del self._lent[index]
+                return allocation
+        return None

@@ -202,21 +202,25 @@ class CudaQueue(Queue):
                 own = np.array(array, order="C")
                 self._copy(address, own.ctypes.data, own.nbytes)
                 return
-            done = [upload for upload in self._uploads[:4] if upload[1].done]
-            upload = next((upload for upload in done if len(upload[0].words) >= words), None)
-            if upload or len(self._uploads) >= _MOST_UPLOADS or len(done) == 4:
-                spent = upload or self._uploads[0]
-                spent[1].synchronize()
-                self._uploads.remove(spent)
-                upload = spent if len(spent[0].words) >= words else None
-            if upload is None:
-                size = transfer_size(words, 1024, _UPLOAD_WORDS)
-                upload = (
-                    Allocation(self._context, size, host=True),
-                    self._context.cupy.cuda.Event(disable_timing=True),
-                )
-            allocation, event = upload
+            allocation, event = upload = self._idle_upload(words)
             np.ndarray(array.shape, array.dtype, allocation.words)[...] = array
             self._copy(address, allocation.address, array.nbytes)
             self._runtime.eventRecord(event.ptr, self._stream[0])
             self._uploads.append(upload)
+
+    def _idle_upload(self, words: int) -> tuple[Allocation, Any]:
+        """Pinned memory that no copy still reads, and the event that will say when the next one has."""
+        done = [upload for upload in self._uploads[:4] if upload[1].done]
+        upload = next((upload for upload in done if len(upload[0].words) >= words), None)
+        if upload or len(self._uploads) >= _MOST_UPLOADS or len(done) == 4:
+            spent = upload or self._uploads[0]
+            spent[1].synchronize()
+            self._uploads.remove(spent)
+            upload = spent if len(spent[0].words) >= words else None
+        if upload is None:
+            size = transfer_size(words, 1024, _UPLOAD_WORDS)
+            upload = (
+                Allocation(self._context, size, host=True),
+                self._context.cupy.cuda.Event(disable_timing=True),
+            )
+        return upload

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import compress
 from operator import call
 
@@ -20,14 +21,17 @@ class Recording:
             self._always, self._on_demand = dispatches[:split] + dispatches[split + 1 :], dispatches[split:]
         try:
             with manager.lock:
-                manager.device.compile(
-                    [dispatch.launch.kernel for dispatch in dispatches if not manager.is_stock]
-                )
-                parts = filter(None, (self._always, self._on_demand))
-                self._submissions = [sequence.eval for part in parts for sequence in manager.record(part)]
+                self._submissions = self._record(dispatches)
         except RuntimeError as error:
             raise manager.failure(error) from error
         self._wanted = manager.report[ALWAYS_ONE:] if self._on_demand else [1] * len(self._submissions)
+
+    def _record(self, dispatches: list[Dispatch]) -> list[Callable[[], object]]:
+        manager = self._manager
+        if not manager.is_stock:
+            manager.device.compile([dispatch.launch.kernel for dispatch in dispatches])
+        parts = filter(None, (self._always, self._on_demand))
+        return [sequence.eval for part in parts for sequence in manager.record(part)]
 
     def run(self) -> None:
         manager, report = self._manager, self._manager.report

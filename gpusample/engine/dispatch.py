@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -149,19 +150,19 @@ def device_for(backend: str | Device | None, library: Library) -> Device:
 
 def devices() -> list[DeviceInfo]:
     """Every device, opened and tested. One that cannot run, or a backend without any, has a `reason`."""
-    found = []
     with _lock:
-        for backend in (*GPU_BACKENDS, "cpu"):
+        return list(_tried())
+
+
+def _tried() -> Iterator[DeviceInfo]:
+    for backend in (*GPU_BACKENDS, "cpu"):
+        try:
+            listing = _listing(backend)
+        except BackendUnavailableError as error:
+            yield DeviceInfo(backend, 0, "", "", "", reason=str(error))
+            continue
+        for info in listing:
             try:
-                listing = _listing(backend)
+                yield _open(info).info
             except BackendUnavailableError as error:
-                found.append(DeviceInfo(backend, 0, "", "", "", reason=str(error)))
-                continue
-            for info in listing:
-                try:
-                    found.append(_open(info).info)
-                except BackendUnavailableError as error:
-                    found.append(
-                        DeviceInfo(backend, info.index, info.name, info.kind, info.driver, str(error))
-                    )
-    return found
+                yield DeviceInfo(backend, info.index, info.name, info.kind, info.driver, str(error))

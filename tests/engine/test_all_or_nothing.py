@@ -1,10 +1,12 @@
 """A call that fails or is interrupted leaves every sequence as before it, or as after it."""
 
+import ast
 import contextlib
 import gc
 import importlib
 import itertools
 import linecache
+import re
 import sys
 from collections import Counter
 from functools import cache
@@ -252,3 +254,22 @@ def test_an_accept_of_many_rows_on_the_cpu_is_all_or_nothing():
     with pytest.raises(KeyboardInterrupt):
         run_traced(lambda _: sampler.accept(sequences, [1] * 5000), None, interrupt)
     assert {each.position for each in sequences} == {0}
+
+
+def test_no_loop_runs_directly_under_a_lock_or_a_pushed_context():
+    """Some Pythons from 3.12 on skip a `with` block's exit if Ctrl-C lands on a loop's jump back."""
+    loops = ast.For | ast.While | ast.ListComp | ast.SetComp | ast.DictComp
+    locked = [
+        (path, block)
+        for folder in ("gpusample", "backends")
+        for path in (Path(__file__).parents[2] / folder).rglob("*.py")
+        for block in ast.walk(ast.parse(path.read_text()))
+        if isinstance(block, ast.With) and re.search(r"(?i)lock|active\(", ast.unparse(block.items))
+    ]
+    assert len(locked) > 20
+    assert [
+        f"{path.name}:{node.lineno}"
+        for path, block in locked
+        for node in ast.walk(block)
+        if isinstance(node, loops)
+    ] == []
