@@ -17,6 +17,10 @@ from gpusample import stateless
 
 DATA = Path(__file__).parent / "data"
 GPU_TARGETS = [(backend, plan) for backend in ("vulkan", "cuda") for plan in ("select", "sort")]
+# Sorting whole rows takes long on software Vulkan.
+_TIERED = [
+    pytest.param(each, marks=[pytest.mark.long] * (each == ("vulkan", "sort"))) for each in GPU_TARGETS
+]
 REQUIRED = os.environ.get("GPUSAMPLE_REQUIRE", "").split(",")
 
 
@@ -83,13 +87,13 @@ def gpu_backend(request):
     return request.param
 
 
-@pytest.fixture(scope="session", params=[("cpu", "auto"), *GPU_TARGETS], ids="-".join)
+@pytest.fixture(scope="session", params=[("cpu", "auto"), *_TIERED], ids="-".join)
 def target(request):
     """Keyword arguments for `Sampler` and `sample`: each backend, under each plan."""
     return _options(request)
 
 
-@pytest.fixture(scope="session", params=GPU_TARGETS, ids="-".join)
+@pytest.fixture(scope="session", params=_TIERED, ids="-".join)
 def gpu_target(request):
     return _options(request)
 

@@ -45,6 +45,7 @@ def test_a_first_chat_token_compiles_only_the_smallest_variants(gpu_backend, com
     assert drawing == {"prepare": "ONLY_FLOAT32", "bounded": "", "general": ""}
 
 
+@pytest.mark.long
 def test_nothing_compiles_after_warm_up(gpu_backend, compiled):
     with gs.Sampler(VOCAB, backend=gpu_backend) as sampler:
         sampler.warm_up()

@@ -281,6 +281,7 @@ def test_generate_from_a_folder_without_a_model(cli, tmp_path):
     assert f"cannot load {tmp_path}" in err
 
 
+@pytest.mark.long
 @pytest.mark.model
 def test_generate_answers_as_a_chat_and_stops(cli):
     require_model(SMOLLM2)

@@ -252,6 +252,7 @@ def smollm2():
     return model, transformers.AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left")
 
 
+@pytest.mark.long
 @pytest.mark.model
 def test_a_real_left_padded_batch_equals_its_rows_alone(smollm2):
     model, tokenizer = smollm2

@@ -86,6 +86,7 @@ def test_the_cases_of_variants_reach_every_one(launched):
         assert {each.variant for each in launched if each.name == name} == set(signature(name).variants), name
 
 
+@pytest.mark.long
 @pytest.mark.vulkan
 @pytest.mark.skipif(not shutil.which("glslangValidator"), reason="needs glslang-tools")
 def test_a_wide_subgroup_serves_as_several(pretend, tmp_path):
@@ -186,6 +187,7 @@ def check_wrong_kernel(opening, backend):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
 
 
+@pytest.mark.long
 def test_check_catches_a_wrong_kernel(gpu_backend):
     child = check_wrong_kernel("unproved", gpu_backend)
     assert (child.returncode, "Traceback" in child.stderr) == (1, False), child.stderr
