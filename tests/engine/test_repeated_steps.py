@@ -24,6 +24,7 @@ def place(request, gpu_backend):
     return np.asarray if request.param == "host" else lambda values: on_device(gpu_backend, values)
 
 
+@pytest.mark.long
 def test_a_loop_repeats_past_the_growth_of_its_histories(twins, place, monkeypatch):
     outputs, run = [], ReadyStep.run
     monkeypatch.setattr(ReadyStep, "run", lambda *arguments: outputs.append(run(*arguments)) or outputs[-1])

@@ -19,6 +19,7 @@ def reporting(settings):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stage", filters.BY_STAGE)
 def test_each_stage_on_real_rows(stage, real_rows):
     for row, params in enumerate(reporting(filters.BY_STAGE[stage])):

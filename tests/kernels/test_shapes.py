@@ -167,6 +167,7 @@ def settings_on_the_edge(name):
     return found
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CUTS)
 def test_a_near_tie_at_a_cut(target, name):
     all_params = settings_on_the_edge(name)

@@ -85,6 +85,7 @@ def install_and_use(python, distribution, folder):
     assert "vulkan" in run(programs / "gpusample", "check", cwd=folder).lower()
 
 
+@pytest.mark.long
 def test_the_wheel_holds_every_source_file_under_one_name(checkout, wheel):
     expected = {
         f"{package}/{(Path(parent) / name).relative_to(checkout / folder).as_posix()}"

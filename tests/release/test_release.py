@@ -137,6 +137,7 @@ def test_saved_and_pickled_parameters_open_whole(name, backend):
         assert sequence.tokens == stored["tokens"]
 
 
+@pytest.mark.long
 @pytest.mark.model
 def test_generate_writes_the_released_64_tokens(backend, capsys):
     require_model(SMOLLM2)
