@@ -327,7 +327,7 @@ def test_a_cached_wheel_is_not_built_again(kp):
     assert kp.__version__ in wheel.name
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
@@ -336,7 +336,7 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
     assert not list(tmp_path.rglob("*.whl"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_stock_build_has_none_of_our_edits(spirv, tmp_path):
     kompute_build.install(stock=True, target=tmp_path)
     script = "print(kp.__version__, hasattr(kp, 'OpDispatchOn'))"

@@ -220,7 +220,7 @@ def stock_kompute(tmp_path_factory):
     return {"PYTHONPATH": str(folder)}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_stock_kompute_gives_the_same_answers(stock_kompute):
     run_isolated(visit_on_vulkan, kompute_build.STOCK_VERSION, env=stock_kompute, timeout=900)
 
@@ -255,7 +255,7 @@ def test_the_validation_layer_sees_a_deliberate_race_and_nothing_else():
     assert_validates(kompute_build.VERSION, {})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_stock_kompute_validates_too(stock_kompute):
     assert_validates(kompute_build.STOCK_VERSION, stock_kompute)
 
