@@ -30,7 +30,7 @@ def read(settings: Any, defaults: Settings, tokenize: Tokenize | None) -> Settin
 
 
 def _read_filters(request: Request) -> None:
-    request.copy("temperature", "top_h", "top_k", "min_p")
+    request.copy("temperature", "top_k", "min_p")
     request.clamp("top_p", high=1)
     request.clamp("typical_p", high=1)
     for key in ("epsilon_cutoff", "eta_cutoff"):
@@ -41,6 +41,11 @@ def _read_filters(request: Request) -> None:
     # As in generate(), a call that leaves do_sample out takes it from the model.
     samples = request.flag("do_sample") if "do_sample" in request.settings else request.base.temperature > 0
     if samples:
+        request.copy("top_h")
+        if request.changes.get("top_h") == 0:
+            raise ParameterError(
+                "top_h", "top_h must be above 0 in transformers; leave it out to turn it off"
+            )
         request.changes.setdefault("temperature", request.base.temperature or 1)
     else:
         if request["top_k"] > 1:

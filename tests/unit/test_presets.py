@@ -33,6 +33,7 @@ def tokenize(text):
 # The source, its settings, and the fields that they change from the source's defaults.
 READ = [
     (hf, {"temperature": 0.7, "top_p": 0.5, "typical_p": 0.5, "top_h": 0.4}, {}),
+    (hf, {"top_h": 2}, {}),
     (hf, {"top_h": 0.4, **SAMPLE}, {"temperature": 1, "top_h": 0.4, "top_k": 50}),
     (hf, {"num_beams": 1, "min_length": 1, "length_penalty": 2, "begin_suppress_tokens": []}, {}),
     (hf, {**SAMPLE, "penalty_alpha": 0.6, "max_new_tokens": 9}, SAMPLED),
@@ -88,6 +89,7 @@ REFUSED = [
     (hf, {"num_beams": 4}),
     (hf, {"do_sample": "false"}),
     (hf, {"top_h": 1.4, **SAMPLE}),
+    (hf, {"top_h": 0, **SAMPLE}),
     (hf, {"penalty_alpha": 0.6}),
     (hf, {"min_length": 56}),
     (hf, {"min_new_tokens": -1}),

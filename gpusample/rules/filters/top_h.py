@@ -1,9 +1,11 @@
 """Top-H keeps the longest prefix of the first 100 whose share of their entropy is at most `top_h`."""
 
+import math
+
 import numpy as np
 
 from .. import exact
-from ..fields import Field, as_share, fraction, optional
+from ..fields import Field, as_count, fraction, optional
 from ..row import Row
 from ..stages import Ask, Filter, Stage, Step
 from ..survivors import Survivors
@@ -38,8 +40,9 @@ STAGE = Stage(
 FILTER = Filter(
     place=15,
     fields=(Field("top_h", float | None, None, optional(fraction)),),
+    # Rounded up, so that 0.6 of five equal tokens is three of them.
     operands={
-        "top_h": as_share(lambda settings: settings.top_h or 0),
+        "top_h": as_count(lambda settings: math.ceil((settings.top_h or 0) * 2**32), _WHOLE),
     },
     stages=(STAGE,),
     choose=lambda settings: None if settings.top_h is None else STAGE,
