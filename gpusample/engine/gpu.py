@@ -112,7 +112,7 @@ class GpuEngine(Engine):
     def lengths(self, entries: list[Entry]) -> list[int]:
         placement, resident = self._placement, [entry for entry in entries if entry.block]
         with placement.apart_from_graphs():
-            if len(resident) > 1:
+            if len(resident) > 1 and placement.can_list(len(resident)):
                 placement.list_blocks([entry.block.at for entry in resident])
                 answer = self._queue.landing("lengths", len(resident))
                 program = self._queue.load(self._planner.lengths(len(resident)))

@@ -108,6 +108,9 @@ class Placement:
             dict.fromkeys(self.state.resident, np.zeros(0, np.int32)),
         )
 
+    def can_list(self, rows: int) -> bool:
+        return table_words(rows) <= self.spare_words() + self.workspace.words
+
     def list_blocks(self, blocks: list[int], scratch: int = 0) -> None:
         """Fills the workspace's table of rows, and leaves it room for `scratch` more words."""
         table = table_words(len(blocks))

@@ -125,3 +125,14 @@ def test_an_add_that_waits_for_a_close_is_refused():
         sampler.step(ClosesFromWithinACall(), [])
     adder.join()
     assert outcome == ["this Sampler is closed; make a new one"]
+
+
+def test_measuring_histories_stays_within_a_full_limit(gpu_backend):
+    with gs.Sampler(200, backend=gpu_backend) as sampler:
+        sequences = [sampler.add(CHAT) for _ in range(3)]
+        sampler.step(np.zeros((3, 200), np.float32), sequences)
+        sampler.trim()
+        sampler.memory_limit = sampler.memory().total
+        with pytest.raises(gs.ParameterError, match="above the position of 1"):
+            sampler.rewind(sequences, 5)
+        assert sampler.memory().total <= sampler.memory_limit
