@@ -30,7 +30,9 @@ class Settings(AllFields):
         return self._fields()  # without what is derived from them: a hash differs between processes
 
     def __setattr__(self, name: str, value: object) -> None:
-        raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+        if name in FIELDS or Settings in (type(self), type(self).__base__):
+            raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+        object.__setattr__(self, name, value)  # a user's subclass may have attributes of its own
 
     def _fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in FIELDS}

@@ -145,3 +145,23 @@ def test_generate_writes_the_released_64_tokens(backend, capsys):
     text, summary = capsys.readouterr()
     assert f"64 tokens, seed 7, sampled on {backend}" in summary
     assert text == (DATA / "generated.txt").read_text()
+
+
+def test_a_subclass_of_the_parameters_may_add_attributes():
+    class Noted(gs.SamplingParams):
+        def __init__(self, **fields):
+            super().__init__(**fields)
+            self.note = "mine"
+
+    noted = Noted(top_k=1)
+    assert (noted.note, gs.sample([0.0, 1.0], noted, backend="cpu").tolist()) == ("mine", [1])
+    for params, name in ((noted, "top_k"), (gs.SamplingParams(), "note")):
+        with pytest.raises(AttributeError):
+            setattr(params, name, 2)
+
+
+def test_like_may_be_any_iterable():
+    params = gs.SamplingParams(repetition_penalty=1.1)
+    with gs.Sampler(2, backend="cpu") as sampler, sampler.batch(1, like={params: 0}, max_history=4) as batch:
+        batch.assign([sampler.add(params)])
+        assert sampler.step([-np.inf, 0.0], batch).tolist() == [1]
