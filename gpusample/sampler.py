@@ -138,6 +138,7 @@ class Sampler:
 
     def batch(self, rows: int, *, like: SamplingParams | Iterable[SamplingParams], max_history: int) -> Batch:
         """Pins `rows` rows of up to `max_history` tokens, prompt included, for the features of `like`."""
+        values.check_length("like", like, "SamplingParams")
         given = values.items("like", iter(like), "SamplingParams") if isinstance(like, Iterable) else [like]
         examples: list[Settings] = [
             checked_params(params, self._runtime.vocabulary, "like") for params in given
