@@ -11,17 +11,17 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from ..backends.base import Device
-from ..engine.dispatch import get_device
-from ..engine.runtime import PLANS
-from ..errors import ParameterError
-from ..inputs import values
-from ..params import SamplingParams
-from ..presets.llama_cpp import ORDER
-from ..rules.declared import FIELD_CHECKS
-from ..rules.settings import check_vocabulary
-from ..sampler import Sampler
-from ..sequence import Sequence
+from ...backends.base import Device
+from ...engine.dispatch import get_device
+from ...engine.runtime import PLANS
+from ...errors import ParameterError
+from ...inputs import values
+from ...params import SamplingParams
+from ...presets.llama_cpp import ORDER
+from ...rules.declared import FIELD_CHECKS
+from ...rules.settings import check_vocabulary
+from ...sampler import Sampler
+from ...sequence import Sequence
 
 __all__ = ["Llama"]
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from ..backends.base import Device
-from ..errors import NoTokenError, ParameterError
-from ..inputs import values
-from ..params import SamplingParams
-from ..result import Result, Status
-from ..sampler import Sampler
-from ..sequence import Sequence
+from ...backends.base import Device
+from ...errors import NoTokenError, ParameterError
+from ...inputs import values
+from ...params import SamplingParams
+from ...result import Result, Status
+from ...sampler import Sampler
+from ...sequence import Sequence
 
 __all__ = ["generate"]
 

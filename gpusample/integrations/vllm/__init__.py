@@ -1,0 +1,1 @@
+"""A vLLM worker that samples with gpusample."""
