@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 SHADERS = Path(__file__).parents[1] / "shaders"
 MANIFEST = SHADERS / "manifest.json"
+TABLE_WORDS = 64  # of a table that travels in a CUDA launch
 
 
 class Signature(NamedTuple):
     buffers: list[str]
     writes: list[str]
     optional: list[str]  # Vulkan does not bind these
+    tables: list[str]  # these take the handles of `Queue.table`
     scalars: list[str]
     variants: list[str]  # each lists the features that it is compiled with; the smallest comes first
     digest: str

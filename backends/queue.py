@@ -16,6 +16,7 @@ from .kernels import Launch
 from .results import Delivery, Output
 
 SMALL_WRITE = 1 << 14
+UNBOUND = 0  # in place of a handle
 
 
 @dataclass(eq=False)
@@ -28,7 +29,7 @@ class Buffer:
     host_words: int = 0
 
 
-# Takes the handles that its launches' slots refer to; None where the call has none.
+# Takes the handles that its launches' slots refer to; UNBOUND where the call has none.
 # Ctrl-C cannot part its launches.
 Program = Callable[[list[Any]], None]
 
@@ -39,15 +40,14 @@ class Queue(ABC):
     capturing = False  # the current call is being recorded into a graph
 
     @abstractmethod
-    def begin(self, inputs: dict[str, Matrix]) -> None:
-        """Orders what follows after the inputs' producers. Inputs on other devices move to the host."""
+    def begin(self, inputs: dict[str, Matrix]) -> bool:
+        """Orders what follows after the inputs' producers, and says whether any input is on this device.
+
+        Inputs on other devices move to the host.
+        """
 
     def end(self) -> None:  # noqa: B027
         """Orders the inputs' next writers after the work since `begin`."""
-
-    @abstractmethod
-    def resume(self, library: Library) -> bool:
-        """`begin`, for one input that needs no move. False if the call is being captured."""
 
     @abstractmethod
     def address(self, matrix: Matrix, element: int) -> tuple[Any, int]:
@@ -63,6 +63,13 @@ class Queue(ABC):
     @abstractmethod
     def stage(self, buffer: Buffer, array: Any) -> Any:
         """Sends a host array ahead of the next program, and returns the handle to bind."""
+
+    @abstractmethod
+    def table(self, buffer: Buffer, words: list[int] | None = None) -> Any:
+        """A handle for a kernel's table: these words, which may go through `buffer` as in `stage`.
+
+        Without `words` it stands for whatever the buffer holds when the kernel runs.
+        """
 
     @abstractmethod
     def movable(self, buffer: Buffer) -> Any:
@@ -110,18 +117,18 @@ class Queue(ABC):
 class CopiedDelivery(Delivery):
     """The call waits, and its results are copies on the host."""
 
-    __slots__ = ("_expanded", "_fields", "_library", "_piece", "_queue", "_results", "reusable")
+    __slots__ = ("_expanded", "_fields", "_library", "_piece", "_queue", "_results")
 
     def __init__(self, queue: Queue, fields: Any, library: Library, width: int) -> None:
-        self._queue, self._fields, self._library, self.reusable = queue, fields, library, not width
+        self._queue, self._fields, self._library = queue, fields, library
         self._results = queue.landing("results", fields.words)
         self._expanded = np.empty((fields.rows, width), np.float32) if width else None
 
     def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:
         if self._expanded is None:
-            return self._results.handle, None, None
+            return self._results.handle, UNBOUND, UNBOUND
         self._piece = self._queue.landing("expanded", rows * self._expanded.shape[1])
-        return self._results.handle, None, self._piece.handle
+        return self._results.handle, UNBOUND, self._piece.handle
 
     def collect(self, first_row: int, rows: int) -> None:
         if self._expanded is not None:

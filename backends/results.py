@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..inputs.array_libraries import Library
+from ..inputs.array_libraries import NUMPY, Library
 
 
 class Output:
@@ -29,6 +29,9 @@ class Output:
         """A view, since making ints of a large batch's every word takes as long as its kernels."""
         return memoryview(self.words)[: self.fields.head]
 
+    def on_host(self) -> Output:
+        return Output(self.fields, NUMPY, self.words, self.expanded)
+
     def field(self, start: int, shape: tuple[int, ...], floats: bool = False) -> Any:
         words = self.words[start : start + math.prod(shape)].reshape(shape).copy()
         return self.library.from_numpy(words.view(np.float32) if floats else words)
@@ -41,7 +44,6 @@ class Delivery(ABC):
     """Where one call's results go. `bind` and `collect` are called for each piece of rows."""
 
     __slots__ = ()
-    reusable = False  # it can serve the next call too, if that has the same fields
 
     @abstractmethod
     def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from .backends.results import Output
 from .errors import NoTokenError
@@ -63,6 +63,10 @@ class _Drawn:
         fields = self._output.fields
         return self._logprob_field(fields.top_logprobs, fields.top_n, floats=True)
 
+    def numpy(self) -> Self:
+        """Waits, and returns this result with NumPy fields. They are quicker to read than a device's."""
+        return type(self)(self._output.on_host())
+
     def ready(self) -> bool:
         """Whether `tolist` would return without waiting."""
         return self._output.ready()
@@ -112,8 +116,8 @@ class Verified(_Drawn):
 
     def tolist(self, strict: bool = True) -> list[list[int]]:
         """Waits for the tokens. If strict, a row that failed at its first position raises `NoTokenError`."""
-        head: list[int] = self._output.head().tolist()
         fields = self._output.fields
+        head: list[int] = self._output.head()[: fields.head].tolist()
         starts = range(0, fields.status, fields.positions)
         tokens = [
             head[start : start + count] for start, count in zip(starts, head[fields.counts :], strict=True)

@@ -85,15 +85,14 @@ class Sampler:
                 values.switch("accept", accept),
                 values.switch("return_probs", return_probs),
             )
-        only_logits = mask is None and unconditional is None and not return_probs
         with runtime.lock:
             group = self._group(sequences)
-            if only_logits and (output := runtime.engine.draw_as_before(logits, group, accept)):
-                return Result(output)
             matrix = read_floats("logits", logits)
             call = draw_call(matrix, len(group.entries), runtime.vocabulary.size, mask, unconditional)
-            call.append, call.expansion = accept, Expansion.PROBS if return_probs else Expansion.NONE
-            return Result(runtime.draw(call, group, logits if only_logits else None))
+            call.append = accept
+            if return_probs:
+                call.expansion = Expansion.PROBS
+            return Result(runtime.draw(call, group))
 
     def probs(self, logits: Any, sequences: Rows, *, mask: Any = None, unconditional: Any = None) -> Any:
         """The float32 [rows, vocab] distribution that `step` would draw from. Changes no state."""
@@ -195,6 +194,15 @@ class Sampler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _scores(self, logits: Any, sequences: Rows, unconditional: Any) -> Any:
+        """What `filter_logits` gives, but with the sequences' histories."""
+        matrix, runtime = read_floats("logits", logits), self._runtime
+        with runtime.lock:
+            group = self._group(sequences)
+            call = draw_call(matrix, len(group.entries), runtime.vocabulary.size, None, unconditional)
+            call.append, call.expansion = False, Expansion.SCORES
+            return Result(runtime.draw(call, group)).probs
+
     def _open(self, params: SamplingParams, seed: int | None, prompt: Any, tokens: Any) -> Sequence:
         return Sequence(self._runtime, Entry(params, seed, *read_history(prompt, tokens)))
 
@@ -207,13 +215,15 @@ class Sampler:
                 return sequences._open_pin(runtime)
             sequences = listed(sequences)
         runtime.enter()
-        derived = runtime.ledger.derived
+        ledger, group = runtime.ledger, runtime.ledger.derived.last_group
         try:
-            if derived.last_group and derived.last_group.entries == list(map(_ENTRY_OF, sequences)):
-                return derived.last_group
+            entries = list(map(_ENTRY_OF, sequences))
         except AttributeError:
-            pass  # entries_of says which one is no Sequence
-        group = derived.last_group = Group(entries_of(runtime, sequences))
+            entries = []
+        if group is None or group.entries != entries or not entries:
+            if len(ledger.entries.intersection(entries)) < len(sequences):
+                entries = entries_of(runtime, sequences)  # it says which one is at fault
+            group = ledger.derived.last_group = Group(entries)
         return group
 
     def _check_room(self, accept: Call, group: Group) -> None:

@@ -23,6 +23,7 @@ from .sequence import checked_params
 
 Params = SamplingParams | Iterable[SamplingParams] | None
 _NEUTRAL = SamplingParams()
+_LAST_POSITION = 2**32 - 1
 _KEPT_BYTES = 32 << 20  # nobody can trim these runtimes, so a larger call gives its memory back
 
 
@@ -32,14 +33,16 @@ def _runtime(device: Device, vocabulary: TokenRange, plan: str) -> Runtime:
 
 
 def _entries(params: Params, position: Any, rows: int, vocabulary: TokenRange) -> list[Entry]:
-    if isinstance(params, Iterable) and not isinstance(params, dict):
+    if not isinstance(params, SamplingParams | dict) and isinstance(params, Iterable):
         all_params = [checked_params(each, vocabulary) for each in islice(params, rows + 1)]
         if len(all_params) != rows:
             sets = max(len(all_params), values.length_of(params))
             raise ParameterError("params", f"params lists {sets} sets for {rows} rows of logits")
     else:
         all_params = [checked_params(_NEUTRAL if params is None else params, vocabulary)] * rows
-    positions = read_on_host("position", position, max(rows, 1), (0, 2**32 - 1))
+    if type(position) is int and 0 <= position <= _LAST_POSITION:
+        return [Entry.at_position(each, position) for each in all_params]
+    positions = read_on_host("position", position, max(rows, 1), (0, _LAST_POSITION))
     if positions.shape not in ((), (rows,)):
         raise positions.refusal(f"is neither one number nor one for each of {rows} rows")
     return list(map(Entry.at_position, all_params, np.broadcast_to(positions.data[0], rows).tolist()))
@@ -70,7 +73,7 @@ def _draw(
     with runtime.lock:
         engine = runtime.enter()
         # Whatever an interrupted call left goes with this one's rows.
-        runtime.ledger.entries.update(group.members)
+        runtime.ledger.entries.update(group.entries)
         try:
             return Result(runtime.draw(call, group))
         finally:

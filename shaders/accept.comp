@@ -147,16 +147,16 @@ uint lanes_running_sum(uint value) {
 #define FIELD_COUNTED 3u
 #define row_prompt_length record[4u]
 #define row_capacity record[5u]
-#define row_stops_at record[13u]
-#define row_stop_count record[14u]
-#define row_counted_bitmap_at record[20u]
-#define row_counts_at record[21u]
-#define row_count_bits record[22u]
-#define row_fixed_entries record[23u]
-#define row_counted_list_at record[24u]
-#define row_history_at record[25u]
-#define row_penalty_window read_in_place(record[49u])
-#define row_min_tokens read_in_place(record[55u])
+#define row_counted_list_at record[8u]
+#define row_counted_bitmap_at record[9u]
+#define row_counts_at record[10u]
+#define row_count_bits record[11u]
+#define row_stops_at record[12u]
+#define row_fixed_entries record[17u]
+#define row_history_at record[18u]
+#define row_stop_count record[24u]
+#define row_penalty_window read_in_place(record[50u])
+#define row_min_tokens read_in_place(record[56u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 
@@ -317,6 +317,12 @@ DEVICE uint listed_word(Row row, uint i) { return row.block + row_counted_list_a
 
 DEVICE uint counted_bitmap_word(Row row, uint column) { return row.block + row_counted_bitmap_at + (column >> 5); }
 
+DEVICE void list_entry(Row row, uint i, uint column, uint slot) {
+    state[listed_word(row, i)] = column;
+    state[listed_word(row, i) + 1u] = slot;
+    atomicOr(state[counted_bitmap_word(row, column)], 1u << (column & 31u));
+}
+
 // `alone` says that no other thread is counting.
 DEVICE void count_token(Row row, uint token, uint place, uint change, bool alone) {
     uint column = token - vocab_start;
@@ -336,9 +342,7 @@ DEVICE void count_token(Row row, uint token, uint place, uint change, bool alone
     } else {
         listed = atomicAdd(state[row.block + FIELD_COUNTED], 1u);
     }
-    state[listed_word(row, listed)] = column;
-    state[listed_word(row, listed) + 1u] = slot;
-    atomicOr(state[counted_bitmap_word(row, column)], 1u << (column & 31u));
+    list_entry(row, listed, column, slot);
 }
 
 // Takes the counts from one history length to another. By the whole workgroup.
@@ -353,7 +357,7 @@ DEVICE void move_window(Row row, uint from, uint to) {
     }
 }
 
-// A collective. The host's entries went in first, so the others can go without breaking a probe sequence.
+// A collective. The fixed entries went in first, so the others can go without breaking a probe sequence.
 DEVICE void clear_counts(Row row) {
     ROLLED for (uint i = thread_id(); i < row.counted; i += WORKGROUP_SIZE) {
         uint column = state[listed_word(row, i)], entry = entry_word(row, state[listed_word(row, i) + 1u]);

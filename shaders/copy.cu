@@ -125,6 +125,17 @@ DEVICE uvec2 wide_product(uint a, uint b) { return parted(u64(a) * b); }
 DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 
 
+// Words that only the host writes: in memory, or else in the launch itself.
+struct Table { const uint* memory; uint words[64]; };
+struct TableView {
+    const Table* table;
+    DEVICE uint operator[](uint at) const {
+        uint word = table->words[at % 64u];
+        if (table->memory) word = __ldca(table->memory + at);
+        return word;
+    }
+};
+
 struct Scalars { uint copied_words; };
 
 struct Shared {

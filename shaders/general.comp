@@ -205,7 +205,7 @@ uint lanes_running_sum(uint value) {
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
 #define RECORD_WORDS 96u
-#define STEPS_AT 58u
+#define STEPS_AT 59u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_COUNTED 3u
@@ -213,43 +213,43 @@ uint lanes_running_sum(uint value) {
 #define row_capacity record[5u]
 #define row_seed_low read_in_place(record[6u])
 #define row_seed_high read_in_place(record[7u])
-#define row_flags record[8u]
-#define row_stops_at record[13u]
-#define row_stop_count record[14u]
-#define row_allowed_at record[19u]
-#define row_counted_bitmap_at record[20u]
-#define row_counts_at record[21u]
-#define row_count_bits record[22u]
-#define row_counted_list_at record[24u]
-#define row_history_at record[25u]
-#define row_min_keep read_in_place(record[26u])
-#define row_scale uintBitsToFloat(read_in_place(record[27u]))
-#define row_temperature uintBitsToFloat(read_in_place(record[28u]))
-#define row_dynatemp_low uintBitsToFloat(read_in_place(record[29u]))
-#define row_dynatemp_span uintBitsToFloat(read_in_place(record[30u]))
-#define row_dynatemp_exponent uintBitsToFloat(read_in_place(record[31u]))
-#define row_top_h read_in_place(record[32u])
-#define row_sigmas uintBitsToFloat(read_in_place(record[33u]))
-#define row_top_k read_in_place(record[34u])
-#define row_top_p read_in_place(record[35u])
-#define row_log_min_p uintBitsToFloat(read_in_place(record[36u]))
-#define row_typical_p read_in_place(record[37u])
-#define row_epsilon uintBitsToFloat(read_in_place(record[38u]))
-#define row_eta uintBitsToFloat(read_in_place(record[39u]))
-#define row_sqrt_eta uintBitsToFloat(read_in_place(record[40u]))
-#define row_xtc_probability uintBitsToFloat(read_in_place(record[41u]))
-#define row_xtc_threshold uintBitsToFloat(read_in_place(record[42u]))
-#define row_guidance uintBitsToFloat(read_in_place(record[43u]))
-#define row_repetition uintBitsToFloat(read_in_place(record[44u]))
-#define row_inverse_repetition uintBitsToFloat(read_in_place(record[45u]))
-#define row_log2_repetition uintBitsToFloat(read_in_place(record[46u]))
-#define row_frequency uintBitsToFloat(read_in_place(record[47u]))
-#define row_presence uintBitsToFloat(read_in_place(record[48u]))
-#define row_penalty_window read_in_place(record[49u])
-#define row_dry_multiplier uintBitsToFloat(read_in_place(record[50u]))
-#define row_log2_dry_base uintBitsToFloat(read_in_place(record[51u]))
-#define row_dry_allowed read_in_place(record[52u])
-#define row_min_tokens read_in_place(record[55u])
+#define row_counted_list_at record[8u]
+#define row_counted_bitmap_at record[9u]
+#define row_counts_at record[10u]
+#define row_count_bits record[11u]
+#define row_stops_at record[12u]
+#define row_allowed_at record[15u]
+#define row_history_at record[18u]
+#define row_flags record[19u]
+#define row_stop_count record[24u]
+#define row_min_keep read_in_place(record[27u])
+#define row_scale uintBitsToFloat(read_in_place(record[28u]))
+#define row_temperature uintBitsToFloat(read_in_place(record[29u]))
+#define row_dynatemp_low uintBitsToFloat(read_in_place(record[30u]))
+#define row_dynatemp_span uintBitsToFloat(read_in_place(record[31u]))
+#define row_dynatemp_exponent uintBitsToFloat(read_in_place(record[32u]))
+#define row_top_h read_in_place(record[33u])
+#define row_sigmas uintBitsToFloat(read_in_place(record[34u]))
+#define row_top_k read_in_place(record[35u])
+#define row_top_p read_in_place(record[36u])
+#define row_log_min_p uintBitsToFloat(read_in_place(record[37u]))
+#define row_typical_p read_in_place(record[38u])
+#define row_epsilon uintBitsToFloat(read_in_place(record[39u]))
+#define row_eta uintBitsToFloat(read_in_place(record[40u]))
+#define row_sqrt_eta uintBitsToFloat(read_in_place(record[41u]))
+#define row_xtc_probability uintBitsToFloat(read_in_place(record[42u]))
+#define row_xtc_threshold uintBitsToFloat(read_in_place(record[43u]))
+#define row_guidance uintBitsToFloat(read_in_place(record[44u]))
+#define row_repetition uintBitsToFloat(read_in_place(record[45u]))
+#define row_inverse_repetition uintBitsToFloat(read_in_place(record[46u]))
+#define row_log2_repetition uintBitsToFloat(read_in_place(record[47u]))
+#define row_frequency uintBitsToFloat(read_in_place(record[48u]))
+#define row_presence uintBitsToFloat(read_in_place(record[49u]))
+#define row_penalty_window read_in_place(record[50u])
+#define row_dry_multiplier uintBitsToFloat(read_in_place(record[51u]))
+#define row_log2_dry_base uintBitsToFloat(read_in_place(record[52u]))
+#define row_dry_allowed read_in_place(record[53u])
+#define row_min_tokens read_in_place(record[56u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 #define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
@@ -728,6 +728,12 @@ DEVICE uvec4 find_entry(Row row, uint column, uvec4 entry, bool searching) {
     return entry;
 }
 
+DEVICE void list_entry(Row row, uint i, uint column, uint slot) {
+    state[listed_word(row, i)] = column;
+    state[listed_word(row, i) + 1u] = slot;
+    atomicOr(state[counted_bitmap_word(row, column)], 1u << (column & 31u));
+}
+
 // `alone` says that no other thread is counting.
 DEVICE void count_token(Row row, uint token, uint place, uint change, bool alone) {
     uint column = token - vocab_start;
@@ -747,9 +753,7 @@ DEVICE void count_token(Row row, uint token, uint place, uint change, bool alone
     } else {
         listed = atomicAdd(state[row.block + FIELD_COUNTED], 1u);
     }
-    state[listed_word(row, listed)] = column;
-    state[listed_word(row, listed) + 1u] = slot;
-    atomicOr(state[counted_bitmap_word(row, column)], 1u << (column & 31u));
+    list_entry(row, listed, column, slot);
 }
 
 // The same for one new token, by one thread.

@@ -186,7 +186,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
 #define RECORD_WORDS 96u
-#define STEPS_AT 58u
+#define STEPS_AT 59u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_COUNTED 3u
@@ -194,43 +194,43 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define row_capacity record[5u]
 #define row_seed_low read_in_place(record[6u])
 #define row_seed_high read_in_place(record[7u])
-#define row_flags record[8u]
-#define row_stops_at record[13u]
-#define row_stop_count record[14u]
-#define row_allowed_at record[19u]
-#define row_counted_bitmap_at record[20u]
-#define row_counts_at record[21u]
-#define row_count_bits record[22u]
-#define row_counted_list_at record[24u]
-#define row_history_at record[25u]
-#define row_min_keep read_in_place(record[26u])
-#define row_scale uintBitsToFloat(read_in_place(record[27u]))
-#define row_temperature uintBitsToFloat(read_in_place(record[28u]))
-#define row_dynatemp_low uintBitsToFloat(read_in_place(record[29u]))
-#define row_dynatemp_span uintBitsToFloat(read_in_place(record[30u]))
-#define row_dynatemp_exponent uintBitsToFloat(read_in_place(record[31u]))
-#define row_top_h read_in_place(record[32u])
-#define row_sigmas uintBitsToFloat(read_in_place(record[33u]))
-#define row_top_k read_in_place(record[34u])
-#define row_top_p read_in_place(record[35u])
-#define row_log_min_p uintBitsToFloat(read_in_place(record[36u]))
-#define row_typical_p read_in_place(record[37u])
-#define row_epsilon uintBitsToFloat(read_in_place(record[38u]))
-#define row_eta uintBitsToFloat(read_in_place(record[39u]))
-#define row_sqrt_eta uintBitsToFloat(read_in_place(record[40u]))
-#define row_xtc_probability uintBitsToFloat(read_in_place(record[41u]))
-#define row_xtc_threshold uintBitsToFloat(read_in_place(record[42u]))
-#define row_guidance uintBitsToFloat(read_in_place(record[43u]))
-#define row_repetition uintBitsToFloat(read_in_place(record[44u]))
-#define row_inverse_repetition uintBitsToFloat(read_in_place(record[45u]))
-#define row_log2_repetition uintBitsToFloat(read_in_place(record[46u]))
-#define row_frequency uintBitsToFloat(read_in_place(record[47u]))
-#define row_presence uintBitsToFloat(read_in_place(record[48u]))
-#define row_penalty_window read_in_place(record[49u])
-#define row_dry_multiplier uintBitsToFloat(read_in_place(record[50u]))
-#define row_log2_dry_base uintBitsToFloat(read_in_place(record[51u]))
-#define row_dry_allowed read_in_place(record[52u])
-#define row_min_tokens read_in_place(record[55u])
+#define row_counted_list_at record[8u]
+#define row_counted_bitmap_at record[9u]
+#define row_counts_at record[10u]
+#define row_count_bits record[11u]
+#define row_stops_at record[12u]
+#define row_allowed_at record[15u]
+#define row_history_at record[18u]
+#define row_flags record[19u]
+#define row_stop_count record[24u]
+#define row_min_keep read_in_place(record[27u])
+#define row_scale uintBitsToFloat(read_in_place(record[28u]))
+#define row_temperature uintBitsToFloat(read_in_place(record[29u]))
+#define row_dynatemp_low uintBitsToFloat(read_in_place(record[30u]))
+#define row_dynatemp_span uintBitsToFloat(read_in_place(record[31u]))
+#define row_dynatemp_exponent uintBitsToFloat(read_in_place(record[32u]))
+#define row_top_h read_in_place(record[33u])
+#define row_sigmas uintBitsToFloat(read_in_place(record[34u]))
+#define row_top_k read_in_place(record[35u])
+#define row_top_p read_in_place(record[36u])
+#define row_log_min_p uintBitsToFloat(read_in_place(record[37u]))
+#define row_typical_p read_in_place(record[38u])
+#define row_epsilon uintBitsToFloat(read_in_place(record[39u]))
+#define row_eta uintBitsToFloat(read_in_place(record[40u]))
+#define row_sqrt_eta uintBitsToFloat(read_in_place(record[41u]))
+#define row_xtc_probability uintBitsToFloat(read_in_place(record[42u]))
+#define row_xtc_threshold uintBitsToFloat(read_in_place(record[43u]))
+#define row_guidance uintBitsToFloat(read_in_place(record[44u]))
+#define row_repetition uintBitsToFloat(read_in_place(record[45u]))
+#define row_inverse_repetition uintBitsToFloat(read_in_place(record[46u]))
+#define row_log2_repetition uintBitsToFloat(read_in_place(record[47u]))
+#define row_frequency uintBitsToFloat(read_in_place(record[48u]))
+#define row_presence uintBitsToFloat(read_in_place(record[49u]))
+#define row_penalty_window read_in_place(record[50u])
+#define row_dry_multiplier uintBitsToFloat(read_in_place(record[51u]))
+#define row_log2_dry_base uintBitsToFloat(read_in_place(record[52u]))
+#define row_dry_allowed read_in_place(record[53u])
+#define row_min_tokens read_in_place(record[56u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 #define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
@@ -260,6 +260,17 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define BY_SCORE 2u
 #define BY_NEARNESS 3u
 #define DRAFT_PASSED INFINITE_KEY  // above every other value
+
+// Words that only the host writes: in memory, or else in the launch itself.
+struct Table { const uint* memory; uint words[64]; };
+struct TableView {
+    const Table* table;
+    DEVICE uint operator[](uint at) const {
+        uint word = table->words[at % 64u];
+        if (table->memory) word = __ldca(table->memory + at);
+        return word;
+    }
+};
 
 struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, first_row, status_at, token_counts_at, chunks, chunk_shift, most_singles, scratch_stride, nans_at, raw_at, matches_at; };
 
@@ -302,7 +313,7 @@ uint* unconditional;
 uint* mask;
 uint* tokens;
 uint* draft_probs;
-uint* blocks;
+TableView blocks;
 uint* state;
 uint* scratch;
 uint* results;
@@ -318,8 +329,6 @@ uint* mirror;
 #define tokens_pairs ((uvec2*)tokens)
 #define draft_probs_quads ((uvec4*)draft_probs)
 #define draft_probs_pairs ((uvec2*)draft_probs)
-#define blocks_quads ((uvec4*)blocks)
-#define blocks_pairs ((uvec2*)blocks)
 #define state_quads ((uvec4*)state)
 #define state_pairs ((uvec2*)state)
 #define scratch_quads ((uvec4*)scratch)
@@ -778,6 +787,12 @@ DEVICE uvec4 find_entry(Row row, uint column, uvec4 entry, bool searching) {
     return entry;
 }
 
+DEVICE void list_entry(Row row, uint i, uint column, uint slot) {
+    state[listed_word(row, i)] = column;
+    state[listed_word(row, i) + 1u] = slot;
+    atomicOr(state[counted_bitmap_word(row, column)], 1u << (column & 31u));
+}
+
 // `alone` says that no other thread is counting.
 DEVICE void count_token(Row row, uint token, uint place, uint change, bool alone) {
     uint column = token - vocab_start;
@@ -797,9 +812,7 @@ DEVICE void count_token(Row row, uint token, uint place, uint change, bool alone
     } else {
         listed = atomicAdd(state[row.block + FIELD_COUNTED], 1u);
     }
-    state[listed_word(row, listed)] = column;
-    state[listed_word(row, listed) + 1u] = slot;
-    atomicOr(state[counted_bitmap_word(row, column)], 1u << (column & 31u));
+    list_entry(row, listed, column, slot);
 }
 
 // The same for one new token, by one thread.
@@ -2095,7 +2108,7 @@ extern "C" __global__ void __launch_bounds__(WORKGROUP_SIZE, RESIDENT_GROUPS) gp
     uint* mask,
     uint* tokens,
     uint* draft_probs,
-    uint* blocks,
+    const Table blocks,
     uint** state,
     uint* scratch,
     uint* results,
@@ -2109,7 +2122,7 @@ extern "C" __global__ void __launch_bounds__(WORKGROUP_SIZE, RESIDENT_GROUPS) gp
     body.mask = mask;
     body.tokens = tokens;
     body.draft_probs = draft_probs;
-    body.blocks = blocks;
+    body.blocks = {&blocks};
     body.state = *state;
     __builtin_assume(__isGlobal(body.state));
     body.scratch = scratch;

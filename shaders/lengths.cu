@@ -126,6 +126,17 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 
 #define FIELD_LENGTH 0u
 
+// Words that only the host writes: in memory, or else in the launch itself.
+struct Table { const uint* memory; uint words[64]; };
+struct TableView {
+    const Table* table;
+    DEVICE uint operator[](uint at) const {
+        uint word = table->words[at % 64u];
+        if (table->memory) word = __ldca(table->memory + at);
+        return word;
+    }
+};
+
 struct Scalars { uint row_count; };
 
 struct Shared {
@@ -148,12 +159,10 @@ DEVICE uint thread_number() {
 // The arguments are members, so that the kernel's functions see them by name, as in GLSL.
 struct Body : Scalars {
 Shared& shared = shared_memory();
-uint* blocks;
+TableView blocks;
 uint* state;
 uint* results;
 
-#define blocks_quads ((uvec4*)blocks)
-#define blocks_pairs ((uvec2*)blocks)
 #define state_quads ((uvec4*)state)
 #define state_pairs ((uvec2*)state)
 #define results_quads ((uvec4*)results)
@@ -177,14 +186,14 @@ DEVICE void run() {
 };
 
 extern "C" __global__ void __launch_bounds__(WORKGROUP_SIZE, RESIDENT_GROUPS) gpusample_lengths(
-    uint* blocks,
+    const Table blocks,
     uint** state,
     uint* results,
     const Scalars scalars
 ) {
     Body body;
     static_cast<Scalars&>(body) = scalars;
-    body.blocks = blocks;
+    body.blocks = {&blocks};
     body.state = *state;
     __builtin_assume(__isGlobal(body.state));
     body.results = results;

@@ -149,7 +149,7 @@ uint lanes_running_sum(uint value) {
 #define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
 #define MAXIMA_AT 32u
 #define RECORD_WORDS 96u
-#define row_mass_scale uintBitsToFloat(record[12u])
+#define row_mass_scale uintBitsToFloat(record[23u])
 
 shared uvec2 partials[2u * MOST_SUBGROUPS];
 shared uint record[RECORD_WORDS];

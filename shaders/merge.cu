@@ -136,7 +136,18 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
 #define MAXIMA_AT 32u
 #define RECORD_WORDS 96u
-#define row_mass_scale uintBitsToFloat(record[12u])
+#define row_mass_scale uintBitsToFloat(record[23u])
+
+// Words that only the host writes: in memory, or else in the launch itself.
+struct Table { const uint* memory; uint words[64]; };
+struct TableView {
+    const Table* table;
+    DEVICE uint operator[](uint at) const {
+        uint word = table->words[at % 64u];
+        if (table->memory) word = __ldca(table->memory + at);
+        return word;
+    }
+};
 
 struct Scalars { uint vocab, positions, blocks_at, chunks, scratch_stride, sorted_at, merged_at, run_length; };
 
@@ -168,12 +179,10 @@ decltype(Shared::partials)& partials = shared.partials;
 decltype(Shared::record)& record = shared.record;
 decltype(Shared::tile)& tile = shared.tile;
 decltype(Shared::splits)& splits = shared.splits;
-uint* blocks;
+TableView blocks;
 uint* state;
 uint* scratch;
 
-#define blocks_quads ((uvec4*)blocks)
-#define blocks_pairs ((uvec2*)blocks)
 #define state_quads ((uvec4*)state)
 #define state_pairs ((uvec2*)state)
 #define scratch_quads ((uvec4*)scratch)
@@ -420,14 +429,14 @@ DEVICE void run() {
 };
 
 extern "C" __global__ void __launch_bounds__(WORKGROUP_SIZE, RESIDENT_GROUPS) gpusample_merge(
-    uint* blocks,
+    const Table blocks,
     uint** state,
     uint* scratch,
     const Scalars scalars
 ) {
     Body body;
     static_cast<Scalars&>(body) = scalars;
-    body.blocks = blocks;
+    body.blocks = {&blocks};
     body.state = *state;
     __builtin_assume(__isGlobal(body.state));
     body.scratch = scratch;

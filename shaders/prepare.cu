@@ -157,28 +157,28 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define row_prompt_length record[4u]
 #define row_seed_low read_in_place(record[6u])
 #define row_seed_high read_in_place(record[7u])
-#define row_flags record[8u]
-#define row_mass_scale uintBitsToFloat(record[12u])
-#define row_stops_at record[13u]
-#define row_stop_count record[14u]
-#define row_allowed_at record[19u]
-#define row_counted_bitmap_at record[20u]
-#define row_counts_at record[21u]
-#define row_count_bits record[22u]
-#define row_counted_list_at record[24u]
-#define row_history_at record[25u]
-#define row_temperature uintBitsToFloat(read_in_place(record[28u]))
-#define row_guidance uintBitsToFloat(read_in_place(record[43u]))
-#define row_repetition uintBitsToFloat(read_in_place(record[44u]))
-#define row_inverse_repetition uintBitsToFloat(read_in_place(record[45u]))
-#define row_log2_repetition uintBitsToFloat(read_in_place(record[46u]))
-#define row_frequency uintBitsToFloat(read_in_place(record[47u]))
-#define row_presence uintBitsToFloat(read_in_place(record[48u]))
-#define row_penalty_window read_in_place(record[49u])
-#define row_dry_multiplier uintBitsToFloat(read_in_place(record[50u]))
-#define row_log2_dry_base uintBitsToFloat(read_in_place(record[51u]))
-#define row_dry_allowed read_in_place(record[52u])
-#define row_min_tokens read_in_place(record[55u])
+#define row_counted_list_at record[8u]
+#define row_counted_bitmap_at record[9u]
+#define row_counts_at record[10u]
+#define row_count_bits record[11u]
+#define row_stops_at record[12u]
+#define row_allowed_at record[15u]
+#define row_history_at record[18u]
+#define row_flags record[19u]
+#define row_mass_scale uintBitsToFloat(record[23u])
+#define row_stop_count record[24u]
+#define row_temperature uintBitsToFloat(read_in_place(record[29u]))
+#define row_guidance uintBitsToFloat(read_in_place(record[44u]))
+#define row_repetition uintBitsToFloat(read_in_place(record[45u]))
+#define row_inverse_repetition uintBitsToFloat(read_in_place(record[46u]))
+#define row_log2_repetition uintBitsToFloat(read_in_place(record[47u]))
+#define row_frequency uintBitsToFloat(read_in_place(record[48u]))
+#define row_presence uintBitsToFloat(read_in_place(record[49u]))
+#define row_penalty_window read_in_place(record[50u])
+#define row_dry_multiplier uintBitsToFloat(read_in_place(record[51u]))
+#define row_log2_dry_base uintBitsToFloat(read_in_place(record[52u]))
+#define row_dry_allowed read_in_place(record[53u])
+#define row_min_tokens read_in_place(record[56u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 #define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
@@ -187,6 +187,17 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define MATCH_BAN ((1u << MATCH_BITS) - 1u)
 #define PACKS 4u
 #define HELD (PACKS * PACK)
+
+// Words that only the host writes: in memory, or else in the launch itself.
+struct Table { const uint* memory; uint words[64]; };
+struct TableView {
+    const Table* table;
+    DEVICE uint operator[](uint at) const {
+        uint word = table->words[at % 64u];
+        if (table->memory) word = __ldca(table->memory + at);
+        return word;
+    }
+};
 
 struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, chunks, chunk_shift, most_singles, scratch_stride, nans_at, raw_at, matches_at; };
 
@@ -218,7 +229,7 @@ uint* logits;
 uint* unconditional;
 uint* mask;
 uint* tokens;
-uint* blocks;
+TableView blocks;
 uint* state;
 uint* scratch;
 
@@ -230,8 +241,6 @@ uint* scratch;
 #define mask_pairs ((uvec2*)mask)
 #define tokens_quads ((uvec4*)tokens)
 #define tokens_pairs ((uvec2*)tokens)
-#define blocks_quads ((uvec4*)blocks)
-#define blocks_pairs ((uvec2*)blocks)
 #define state_quads ((uvec4*)state)
 #define state_pairs ((uvec2*)state)
 #define scratch_quads ((uvec4*)scratch)
@@ -996,7 +1005,7 @@ extern "C" __global__ void __launch_bounds__(WORKGROUP_SIZE, RESIDENT_GROUPS) gp
     uint* unconditional,
     uint* mask,
     uint* tokens,
-    uint* blocks,
+    const Table blocks,
     uint** state,
     uint* scratch,
     const Scalars scalars
@@ -1007,7 +1016,7 @@ extern "C" __global__ void __launch_bounds__(WORKGROUP_SIZE, RESIDENT_GROUPS) gp
     body.unconditional = unconditional;
     body.mask = mask;
     body.tokens = tokens;
-    body.blocks = blocks;
+    body.blocks = {&blocks};
     body.state = *state;
     __builtin_assume(__isGlobal(body.state));
     body.scratch = scratch;

@@ -134,18 +134,29 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define FIELD_COUNTED 3u
 #define row_prompt_length record[4u]
 #define row_capacity record[5u]
-#define row_stops_at record[13u]
-#define row_stop_count record[14u]
-#define row_counted_bitmap_at record[20u]
-#define row_counts_at record[21u]
-#define row_count_bits record[22u]
-#define row_fixed_entries record[23u]
-#define row_counted_list_at record[24u]
-#define row_history_at record[25u]
-#define row_penalty_window read_in_place(record[49u])
-#define row_min_tokens read_in_place(record[55u])
+#define row_counted_list_at record[8u]
+#define row_counted_bitmap_at record[9u]
+#define row_counts_at record[10u]
+#define row_count_bits record[11u]
+#define row_stops_at record[12u]
+#define row_fixed_entries record[17u]
+#define row_history_at record[18u]
+#define row_stop_count record[24u]
+#define row_penalty_window read_in_place(record[50u])
+#define row_min_tokens read_in_place(record[56u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
+
+// Words that only the host writes: in memory, or else in the launch itself.
+struct Table { const uint* memory; uint words[64]; };
+struct TableView {
+    const Table* table;
+    DEVICE uint operator[](uint at) const {
+        uint word = table->words[at % 64u];
+        if (table->memory) word = __ldca(table->memory + at);
+        return word;
+    }
+};
 
 struct Scalars { uint vocab, vocab_start, options, blocks_at, tokens_at, tokens_stride; };
 
@@ -172,13 +183,11 @@ struct Body : Scalars {
 Shared& shared = shared_memory();
 decltype(Shared::record)& record = shared.record;
 uint* tokens;
-uint* blocks;
+TableView blocks;
 uint* state;
 
 #define tokens_quads ((uvec4*)tokens)
 #define tokens_pairs ((uvec2*)tokens)
-#define blocks_quads ((uvec4*)blocks)
-#define blocks_pairs ((uvec2*)blocks)
 #define state_quads ((uvec4*)state)
 #define state_pairs ((uvec2*)state)
 #define half_at(buffer, at) uint(((unsigned short*)buffer)[at])
@@ -286,6 +295,12 @@ DEVICE uint listed_word(Row row, uint i) { return row.block + row_counted_list_a
 
 DEVICE uint counted_bitmap_word(Row row, uint column) { return row.block + row_counted_bitmap_at + (column >> 5); }
 
+DEVICE void list_entry(Row row, uint i, uint column, uint slot) {
+    state[listed_word(row, i)] = column;
+    state[listed_word(row, i) + 1u] = slot;
+    atomicOr(state[counted_bitmap_word(row, column)], 1u << (column & 31u));
+}
+
 // `alone` says that no other thread is counting.
 DEVICE void count_token(Row row, uint token, uint place, uint change, bool alone) {
     uint column = token - vocab_start;
@@ -305,9 +320,7 @@ DEVICE void count_token(Row row, uint token, uint place, uint change, bool alone
     } else {
         listed = atomicAdd(state[row.block + FIELD_COUNTED], 1u);
     }
-    state[listed_word(row, listed)] = column;
-    state[listed_word(row, listed) + 1u] = slot;
-    atomicOr(state[counted_bitmap_word(row, column)], 1u << (column & 31u));
+    list_entry(row, listed, column, slot);
 }
 
 // Takes the counts from one history length to another. By the whole workgroup.
@@ -322,7 +335,7 @@ DEVICE void move_window(Row row, uint from, uint to) {
     }
 }
 
-// A collective. The host's entries went in first, so the others can go without breaking a probe sequence.
+// A collective. The fixed entries went in first, so the others can go without breaking a probe sequence.
 DEVICE void clear_counts(Row row) {
     ROLLED for (uint i = thread_id(); i < row.counted; i += WORKGROUP_SIZE) {
         uint column = state[listed_word(row, i)], entry = entry_word(row, state[listed_word(row, i) + 1u]);
@@ -366,14 +379,14 @@ DEVICE void run() {
 
 extern "C" __global__ void __launch_bounds__(WORKGROUP_SIZE, RESIDENT_GROUPS) gpusample_rewind(
     uint* tokens,
-    uint* blocks,
+    const Table blocks,
     uint** state,
     const Scalars scalars
 ) {
     Body body;
     static_cast<Scalars&>(body) = scalars;
     body.tokens = tokens;
-    body.blocks = blocks;
+    body.blocks = {&blocks};
     body.state = *state;
     __builtin_assume(__isGlobal(body.state));
     body.run();

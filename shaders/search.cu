@@ -132,17 +132,17 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define FLAG_SEARCHES 64u
 #define RECORD_WORDS 96u
 #define row_prompt_length record[4u]
-#define row_flags record[8u]
-#define row_breakers_at record[15u]
-#define row_breaker_count record[16u]
-#define row_words_at record[17u]
-#define row_word_count record[18u]
-#define row_history_at record[25u]
-#define row_penalty_window read_in_place(record[49u])
-#define row_dry_allowed read_in_place(record[52u])
-#define row_dry_window read_in_place(record[53u])
-#define row_ngram read_in_place(record[54u])
-#define row_min_tokens read_in_place(record[55u])
+#define row_breakers_at record[13u]
+#define row_words_at record[14u]
+#define row_history_at record[18u]
+#define row_flags record[19u]
+#define row_breaker_count record[25u]
+#define row_word_count record[26u]
+#define row_penalty_window read_in_place(record[50u])
+#define row_dry_allowed read_in_place(record[53u])
+#define row_dry_window read_in_place(record[54u])
+#define row_ngram read_in_place(record[55u])
+#define row_min_tokens read_in_place(record[56u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 #define MATCHES_HEAD 4u
@@ -151,6 +151,17 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define MAX_MATCH 256u
 #define SEARCHED_AT_ONCE 32u
 #define QUADS_AT_ONCE 4u
+
+// Words that only the host writes: in memory, or else in the launch itself.
+struct Table { const uint* memory; uint words[64]; };
+struct TableView {
+    const Table* table;
+    DEVICE uint operator[](uint at) const {
+        uint word = table->words[at % 64u];
+        if (table->memory) word = __ldca(table->memory + at);
+        return word;
+    }
+};
 
 struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, tokens_at, tokens_stride, scratch_stride, matches_at; };
 
@@ -181,14 +192,12 @@ decltype(Shared::partials)& partials = shared.partials;
 decltype(Shared::record)& record = shared.record;
 decltype(Shared::suffix)& suffix = shared.suffix;
 uint* tokens;
-uint* blocks;
+TableView blocks;
 uint* state;
 uint* scratch;
 
 #define tokens_quads ((uvec4*)tokens)
 #define tokens_pairs ((uvec2*)tokens)
-#define blocks_quads ((uvec4*)blocks)
-#define blocks_pairs ((uvec2*)blocks)
 #define state_quads ((uvec4*)state)
 #define state_pairs ((uvec2*)state)
 #define scratch_quads ((uvec4*)scratch)
@@ -441,7 +450,7 @@ DEVICE void run() {
 
 extern "C" __global__ void __launch_bounds__(WORKGROUP_SIZE, RESIDENT_GROUPS) gpusample_search(
     uint* tokens,
-    uint* blocks,
+    const Table blocks,
     uint** state,
     uint* scratch,
     const Scalars scalars
@@ -449,7 +458,7 @@ extern "C" __global__ void __launch_bounds__(WORKGROUP_SIZE, RESIDENT_GROUPS) gp
     Body body;
     static_cast<Scalars&>(body) = scalars;
     body.tokens = tokens;
-    body.blocks = blocks;
+    body.blocks = {&blocks};
     body.state = *state;
     __builtin_assume(__isGlobal(body.state));
     body.scratch = scratch;

@@ -133,6 +133,17 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define SMALLEST_BITS 0x00800000u
 #define WIDE_ZERO uvec2(0u, 0u)
 
+// Words that only the host writes: in memory, or else in the launch itself.
+struct Table { const uint* memory; uint words[64]; };
+struct TableView {
+    const Table* table;
+    DEVICE uint operator[](uint at) const {
+        uint word = table->words[at % 64u];
+        if (table->memory) word = __ldca(table->memory + at);
+        return word;
+    }
+};
+
 struct Scalars { uint none; };
 
 struct Shared {

@@ -173,7 +173,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
 #define RECORD_WORDS 96u
-#define STEPS_AT 58u
+#define STEPS_AT 59u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_COUNTED 3u
@@ -181,34 +181,34 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define row_capacity record[5u]
 #define row_seed_low read_in_place(record[6u])
 #define row_seed_high read_in_place(record[7u])
-#define row_flags record[8u]
-#define row_mass_scale uintBitsToFloat(record[12u])
-#define row_stops_at record[13u]
-#define row_stop_count record[14u]
-#define row_counted_bitmap_at record[20u]
-#define row_counts_at record[21u]
-#define row_count_bits record[22u]
-#define row_counted_list_at record[24u]
-#define row_history_at record[25u]
-#define row_min_keep read_in_place(record[26u])
-#define row_scale uintBitsToFloat(read_in_place(record[27u]))
-#define row_temperature uintBitsToFloat(read_in_place(record[28u]))
-#define row_dynatemp_low uintBitsToFloat(read_in_place(record[29u]))
-#define row_dynatemp_span uintBitsToFloat(read_in_place(record[30u]))
-#define row_dynatemp_exponent uintBitsToFloat(read_in_place(record[31u]))
-#define row_top_h read_in_place(record[32u])
-#define row_sigmas uintBitsToFloat(read_in_place(record[33u]))
-#define row_top_k read_in_place(record[34u])
-#define row_top_p read_in_place(record[35u])
-#define row_log_min_p uintBitsToFloat(read_in_place(record[36u]))
-#define row_typical_p read_in_place(record[37u])
-#define row_epsilon uintBitsToFloat(read_in_place(record[38u]))
-#define row_eta uintBitsToFloat(read_in_place(record[39u]))
-#define row_sqrt_eta uintBitsToFloat(read_in_place(record[40u]))
-#define row_xtc_probability uintBitsToFloat(read_in_place(record[41u]))
-#define row_xtc_threshold uintBitsToFloat(read_in_place(record[42u]))
-#define row_penalty_window read_in_place(record[49u])
-#define row_min_tokens read_in_place(record[55u])
+#define row_counted_list_at record[8u]
+#define row_counted_bitmap_at record[9u]
+#define row_counts_at record[10u]
+#define row_count_bits record[11u]
+#define row_stops_at record[12u]
+#define row_history_at record[18u]
+#define row_flags record[19u]
+#define row_mass_scale uintBitsToFloat(record[23u])
+#define row_stop_count record[24u]
+#define row_min_keep read_in_place(record[27u])
+#define row_scale uintBitsToFloat(read_in_place(record[28u]))
+#define row_temperature uintBitsToFloat(read_in_place(record[29u]))
+#define row_dynatemp_low uintBitsToFloat(read_in_place(record[30u]))
+#define row_dynatemp_span uintBitsToFloat(read_in_place(record[31u]))
+#define row_dynatemp_exponent uintBitsToFloat(read_in_place(record[32u]))
+#define row_top_h read_in_place(record[33u])
+#define row_sigmas uintBitsToFloat(read_in_place(record[34u]))
+#define row_top_k read_in_place(record[35u])
+#define row_top_p read_in_place(record[36u])
+#define row_log_min_p uintBitsToFloat(read_in_place(record[37u]))
+#define row_typical_p read_in_place(record[38u])
+#define row_epsilon uintBitsToFloat(read_in_place(record[39u]))
+#define row_eta uintBitsToFloat(read_in_place(record[40u]))
+#define row_sqrt_eta uintBitsToFloat(read_in_place(record[41u]))
+#define row_xtc_probability uintBitsToFloat(read_in_place(record[42u]))
+#define row_xtc_threshold uintBitsToFloat(read_in_place(record[43u]))
+#define row_penalty_window read_in_place(record[50u])
+#define row_min_tokens read_in_place(record[56u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 #define CHUNKS_AT_ONCE 12u
@@ -231,6 +231,17 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define BY_SCORE 2u
 #define BY_NEARNESS 3u
 #define DRAFT_PASSED INFINITE_KEY  // above every other value
+
+// Words that only the host writes: in memory, or else in the launch itself.
+struct Table { const uint* memory; uint words[64]; };
+struct TableView {
+    const Table* table;
+    DEVICE uint operator[](uint at) const {
+        uint word = table->words[at % 64u];
+        if (table->memory) word = __ldca(table->memory + at);
+        return word;
+    }
+};
 
 struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, first_row, status_at, token_counts_at, chunks, most_singles, scratch_stride, nans_at, sorted_at, run_length; };
 
@@ -266,7 +277,7 @@ decltype(Shared::crossing_point)& crossing_point = shared.crossing_point;
 decltype(Shared::leading_values)& leading_values = shared.leading_values;
 uint* tokens;
 uint* draft_probs;
-uint* blocks;
+TableView blocks;
 uint* state;
 uint* scratch;
 uint* results;
@@ -276,8 +287,6 @@ uint* mirror;
 #define tokens_pairs ((uvec2*)tokens)
 #define draft_probs_quads ((uvec4*)draft_probs)
 #define draft_probs_pairs ((uvec2*)draft_probs)
-#define blocks_quads ((uvec4*)blocks)
-#define blocks_pairs ((uvec2*)blocks)
 #define state_quads ((uvec4*)state)
 #define state_pairs ((uvec2*)state)
 #define scratch_quads ((uvec4*)scratch)
@@ -680,6 +689,12 @@ DEVICE uint listed_word(Row row, uint i) { return row.block + row_counted_list_a
 
 DEVICE uint counted_bitmap_word(Row row, uint column) { return row.block + row_counted_bitmap_at + (column >> 5); }
 
+DEVICE void list_entry(Row row, uint i, uint column, uint slot) {
+    state[listed_word(row, i)] = column;
+    state[listed_word(row, i) + 1u] = slot;
+    atomicOr(state[counted_bitmap_word(row, column)], 1u << (column & 31u));
+}
+
 // `alone` says that no other thread is counting.
 DEVICE void count_token(Row row, uint token, uint place, uint change, bool alone) {
     uint column = token - vocab_start;
@@ -699,9 +714,7 @@ DEVICE void count_token(Row row, uint token, uint place, uint change, bool alone
     } else {
         listed = atomicAdd(state[row.block + FIELD_COUNTED], 1u);
     }
-    state[listed_word(row, listed)] = column;
-    state[listed_word(row, listed) + 1u] = slot;
-    atomicOr(state[counted_bitmap_word(row, column)], 1u << (column & 31u));
+    list_entry(row, listed, column, slot);
 }
 
 // The same for one new token, by one thread.
@@ -1549,7 +1562,7 @@ DEVICE void run() {
 extern "C" __global__ void __launch_bounds__(WORKGROUP_SIZE, RESIDENT_GROUPS) gpusample_sorted(
     uint* tokens,
     uint* draft_probs,
-    uint* blocks,
+    const Table blocks,
     uint** state,
     uint* scratch,
     uint* results,
@@ -1560,7 +1573,7 @@ extern "C" __global__ void __launch_bounds__(WORKGROUP_SIZE, RESIDENT_GROUPS) gp
     static_cast<Scalars&>(body) = scalars;
     body.tokens = tokens;
     body.draft_probs = draft_probs;
-    body.blocks = blocks;
+    body.blocks = {&blocks};
     body.state = *state;
     __builtin_assume(__isGlobal(body.state));
     body.scratch = scratch;

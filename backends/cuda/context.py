@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,7 +22,10 @@ class Context:
         self.cupy, self.runtime, self.driver = cupy, cupy.cuda.runtime, cupy.cuda.driver
         # CuPy's own launch costs more host time, and cannot let kernels overlap.
         self.library = ctypes.CDLL(_DRIVER)
-        self.library.cuStreamQuery.argtypes = [ctypes.c_void_p]
+        pointer, size = ctypes.c_void_p, ctypes.c_size_t
+        self.library.cuStreamQuery.argtypes = [pointer]
+        self.library.cuMemcpyHtoDAsync_v2.argtypes = [pointer, pointer, size, pointer]
+        self.library.cuMemcpyDtoHAsync_v2.argtypes = [pointer, pointer, size, pointer]
         ordinal, handle = ctypes.c_int(), ctypes.c_void_p()
         self.check(self.library.cuDeviceGet(ctypes.byref(ordinal), device.info.index))
         self.check(self.library.cuDevicePrimaryCtxRetain(ctypes.byref(handle), ordinal))
@@ -31,6 +34,14 @@ class Context:
     def check(self, status: int) -> None:
         if status:
             raise self.driver.CUDADriverError(status)
+
+    def enqueue(self, function: Callable[..., int], *arguments: Any) -> None:
+        """Calls the driver for work on a stream. Entering `active` would take longer than most such calls."""
+        if self.driver.ctxGetCurrent() != self.handle:
+            with self.active():
+                self.check(function(*arguments))
+        elif status := function(*arguments):
+            raise self.failure(self.driver.CUDADriverError(status))
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from ...errors import DeviceError
 from ..queue import transfer_size
 from .context import Context
 
-PENDING = -2  # no token, status or count
+PENDING = -2  # no token, status, count, rank or logprob
 MIRROR_WORDS = 1 << 12
 _PORTABLE_AND_MAPPED = 3
 _WORDS = ctypes.POINTER(ctypes.c_int32)
@@ -43,7 +43,7 @@ class Allocation:
 
 
 class Mirror:
-    """Host memory into which kernels copy the heads of many results. It is in use while referenced."""
+    """Host memory into which many results are copied. It is in use while referenced."""
 
     __slots__ = ("__weakref__", "address", "size", "used", "view")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from ...inputs.array_libraries import CudaLibrary, Library
 from ...inputs.matrices import ITEM_BYTES, Matrix
-from ..kernels import Launch
+from ..kernels import TABLE_WORDS, Launch
 from ..queue import SMALL_WRITE, Buffer, CopiedDelivery, Program, Queue, transfer_size
 from ..results import Delivery
 from .context import Context
@@ -20,6 +21,7 @@ from .results import DeviceOutput
 
 _SLAB_WORDS = 1 << 12
 _UPLOAD_WORDS = 1 << 22
+_MOST_MIRRORED = 1 << 14  # words of a result; of a larger one, only the head is
 _MOST_UPLOADS = 64  # in flight; then the host waits for the oldest
 _PER_THREAD_STREAM = 2
 
@@ -27,6 +29,7 @@ _PER_THREAD_STREAM = 2
 class CudaQueue(Queue):
     def __init__(self, context: Context, mirrors: MirrorPool) -> None:
         self._context, self._runtime, self._mirrors = context, context.runtime, mirrors
+        self._label = context.device.label
         self._stream: list[Any] = [0, None]  # this call's, and what keeps it alive
         self._last_stream: tuple[int, Any] = 0, None  # where the last work outside a capture went
         self._other_streams: list[int] = []  # of inputs from a second library
@@ -37,13 +40,13 @@ class CudaQueue(Queue):
         self._slab_used = 0
         self._mirror: Mirror | None = None
 
-    def begin(self, inputs: dict[str, Matrix]) -> None:
+    def begin(self, inputs: dict[str, Matrix]) -> bool:
         own, self._other_streams = None, []
         for matrix in inputs.values():
             if matrix.address is None:
                 continue
             library = matrix.library
-            if library.backend != self._context.device.label:
+            if library.backend != self._label:
                 matrix.move_to_host()
             elif own is None:
                 own = library
@@ -53,17 +56,11 @@ class CudaQueue(Queue):
                 self._order(self._other_streams[-1], self._stream[0])
         if own is None:
             self._leave_capture()
+        return own is not None
 
     def end(self) -> None:
         for other in self._other_streams:
             self._order(self._stream[0], other)
-
-    def resume(self, library: Library) -> bool:
-        if library.backend is None:
-            self._leave_capture()
-        else:
-            self._follow(library.stream())  # type: ignore[attr-defined]
-        return not self.capturing
 
     def address(self, matrix: Matrix, element: int) -> tuple[Any, int]:
         size = ITEM_BYTES[matrix.dtype]
@@ -79,6 +76,13 @@ class CudaQueue(Queue):
     def stage(self, buffer: Buffer, array: Any) -> Any:
         self._upload(buffer.handle, array)
         return buffer.handle
+
+    def table(self, buffer: Buffer, words: list[int] | None = None) -> Any:
+        if words is not None:
+            if len(words) <= TABLE_WORDS:
+                return struct.pack(f"Q{len(words)}I", 0, *words)
+            self._upload(buffer.handle, np.array(words, np.uint32))
+        return struct.pack("Q", buffer.handle)
 
     def movable(self, buffer: Buffer) -> Any:
         self._cell = self._cell or Allocation(self._context, 2)
@@ -107,17 +111,20 @@ class CudaQueue(Queue):
         return CudaProgram(self._context, self._stream, launches)
 
     def deliver(self, fields: Any, library: Library, width: int) -> Delivery:
-        context = self._context
-        if library.backend != context.device.label or not library.keeps_results:
+        if library.backend != self._label or not library.keeps_results:
             return CopiedDelivery(self, fields, library, width)
         own: Any = library
         try:
-            mirror = None if self.capturing else self._mirror_for(fields.head)
-            return DeviceOutput(
-                context, fields, own, width, self._stretch(own, fields.words), mirror, self._last_stream
-            )
+            stretch, stream = self._stretch(own, fields.words), self._last_stream
+            if self.capturing:
+                return DeviceOutput(self._context, fields, own, width, stretch, None, 0, stream)
+            words = fields.words if fields.words <= _MOST_MIRRORED else fields.head
+            if self._mirror is None or self._mirror.used[0] + words > self._mirror.size:
+                self._mirror = None
+                self._mirror = self._mirrors.take(words)
+            return DeviceOutput(self._context, fields, own, width, stretch, self._mirror, words, stream)
         except (RuntimeError, MemoryError) as error:
-            raise context.failure(error) from error
+            raise self._context.failure(error) from error
 
     def landing(self, name: str, words: int) -> Buffer:
         if name not in self._landings or self._landings[name].words < words:
@@ -183,12 +190,6 @@ class CudaQueue(Queue):
         self._slab_used += words + 3 & ~3
         return self._slab[1], at, self._slab[2] + 4 * at
 
-    def _mirror_for(self, words: int) -> Mirror:
-        if self._mirror is None or self._mirror.used[0] + words > self._mirror.size:
-            self._mirror = None
-            self._mirror = self._mirrors.take(words)
-        return self._mirror
-
     def _copy(self, target: int, source: int, size: int) -> None:
         self._leave_capture()
         if size:
@@ -196,16 +197,17 @@ class CudaQueue(Queue):
 
     def _upload(self, address: int, array: Any) -> None:
         """The caller may refill the array, and nobody waits."""
-        words = -(-array.nbytes // 4)
-        with self._context.active():
-            if words <= SMALL_WRITE:  # the driver buffers so few itself, if they are not pinned
-                own = np.array(array, order="C")
-                self._copy(address, own.ctypes.data, own.nbytes)
-                return
-            allocation, event = upload = self._idle_upload(words)
+        self._leave_capture()
+        context, size, stream = self._context, array.nbytes, self._stream[0]
+        send = context.library.cuMemcpyHtoDAsync_v2
+        if size <= 4 * SMALL_WRITE:  # the driver buffers so few itself, if they are not pinned
+            context.enqueue(send, address, array.tobytes(), size, stream)
+            return
+        with context.active():
+            allocation, event = upload = self._idle_upload(-(-size // 4))
             np.ndarray(array.shape, array.dtype, allocation.words)[...] = array
-            self._copy(address, allocation.address, array.nbytes)
-            self._runtime.eventRecord(event.ptr, self._stream[0])
+            context.check(send(address, allocation.address, size, stream))
+            self._runtime.eventRecord(event.ptr, stream)
             self._uploads.append(upload)
 
     def _idle_upload(self, words: int) -> tuple[Allocation, Any]:

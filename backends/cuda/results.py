@@ -8,33 +8,32 @@ from typing import Any
 import numpy as np
 
 from ...errors import DeviceError
-from ...inputs.array_libraries import CudaLibrary
+from ...inputs.array_libraries import NUMPY, CudaLibrary
+from ..queue import UNBOUND
 from ..results import Delivery, Output
 from .context import Context
 from .memory import PENDING, Mirror
 
 _NOT_READY = 600
-_PENDING_BYTES = np.int32(PENDING).tobytes()  # no other words hold these, even across their edges
+_PENDING_BYTES = np.int32(PENDING).tobytes()
 _POLLS = 64  # between asking the driver, which lets other threads run and reports a failed kernel
+
+
+def _is_pending(words: bytes) -> bool:
+    at = words.find(_PENDING_BYTES)
+    while at > 0 and at % 4:  # the ends of two words can look like one
+        at = words.find(_PENDING_BYTES, at + 1)
+    return at >= 0
 
 
 class DeviceOutput(Output, Delivery):
     """Results that stay on the device, in a stretch of an array of the caller's library.
 
-    Without a mirror they belong to a graph, and every replay overwrites them.
+    Their first `mirrored` words also go to the mirror: from the kernel that draws, or if others follow that,
+    by a copy after the last. Without a mirror they belong to a graph, and every replay overwrites them.
     """
 
-    __slots__ = (
-        "_address",
-        "_at",
-        "_context",
-        "_event",
-        "_expanded_address",
-        "_head",
-        "_mirror",
-        "_mirror_at",
-        "_stream",
-    )
+    __slots__ = ("_context", "_copied", "_expanded_address", "_mirror", "_span", "_stream", "_stretch")
     library: CudaLibrary
 
     def __init__(
@@ -45,66 +44,66 @@ class DeviceOutput(Output, Delivery):
         width: int,
         stretch: tuple[Any, int, int],
         mirror: Mirror | None,
+        mirrored: int,
         stream: tuple[int, Any],
     ) -> None:
-        self._context, self.fields, self.library, self._stream = context, fields, library, stream
-        self.words, self._at, self._address = stretch
-        self._mirror, self._mirror_at = mirror, 0
-        self._head: memoryview | None = None
-        self.expanded = self._event = None
+        self._context, self.fields, self.library = context, fields, library
+        self._stretch, self._mirror, self._stream = stretch, mirror, stream
+        self._copied: memoryview | None = None
+        self.expanded = None
         if width:
             words, self._expanded_address = library.empty(fields.rows * width)
             self.expanded = library.as_floats(words).reshape(fields.rows, width)
         if mirror:
-            self._mirror_at = mirror.used[0]
-            mirror.used[0] += fields.head
+            at = mirror.used[0]
+            mirror.used[0] = end = at + mirrored
+            self._span = at, end
 
     def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:
-        mirror = self._mirror and self._mirror.address + 4 * self._mirror_at
-        if self.expanded is None:
-            return self._address, mirror, None
-        return self._address, mirror, self._expanded_address + 4 * first_row * self.expanded.shape[1]
+        address, mirror = self._stretch[2], self._mirror
+        if self.expanded is not None:
+            return address, UNBOUND, self._expanded_address + 4 * first_row * self.expanded.shape[1]
+        if mirror is None or self.fields.words > self.fields.head:
+            return address, UNBOUND, UNBOUND
+        return address, mirror.address + 4 * self._span[0], UNBOUND
 
     def collect(self, first_row: int, rows: int) -> None:
         pass
 
     def output(self) -> Output:
-        arrives_later = self.fields.words > self.fields.head or self.expanded is not None
-        if self._mirror and arrives_later:
-            with self._context.active():
-                self._event = self._context.cupy.cuda.Event(disable_timing=True)
-                self._context.runtime.eventRecord(self._event.ptr, self._stream[0])
+        if self._mirror and (self.fields.words > self.fields.head or self.expanded is not None):
+            context, (at, end) = self._context, self._span
+            order = self._mirror.address + 4 * at, self._stretch[2], 4 * (end - at), self._stream[0]
+            context.enqueue(context.library.cuMemcpyDtoHAsync_v2, *order)
         return self
 
     def ready(self) -> bool:
-        if self._head is not None:
-            return True
-        if self._mirror is None:
+        if self._mirror is None and self._copied is None:
             return self._is_idle(self.library.stream()[0])
-        with self._context.active():
-            return self._arrived() is not None and (self._event is None or self._event.done)
+        return self._arrived() is not None
 
     def head(self) -> memoryview:
-        if self._head is not None:
-            return self._head
-        if self._context.device.forked:
+        """It may go on past the head."""
+        if self._context.device.forked and self._copied is None:
             raise self._context.device.fork_error()
-        if self._mirror is None:
-            return self._replayed_head()
+        if self._mirror is None and self._copied is None:
+            return self._downloaded(self.fields.head).data
         polls = 0
-        while (head := self._arrived()) is None:
+        while (words := self._arrived()) is None:
             polls += 1
             if polls % _POLLS == 0 and self._is_idle(self._stream[0]) and self._arrived() is None:
                 raise DeviceError(f"{self._context.device.label} finished without writing this result")
-        if self._event:
-            with self._context.active():
-                self._event.synchronize()
-        self._head, self._mirror = head, None
-        return head
+        return words
+
+    def on_host(self) -> Output:
+        words, count = self.head(), self.fields.words
+        array = np.frombuffer(words, np.int32) if len(words) == count else self._downloaded(count)
+        expanded = None if self.expanded is None else self.library.to_numpy(self.expanded)
+        return Output(self.fields, NUMPY, array, expanded)
 
     def field(self, start: int, shape: tuple[int, ...], floats: bool = False) -> Any:
-        start += self._at
-        words = self.words[start : start + math.prod(shape)]
+        array, at, _ = self._stretch
+        words = array[at + start : at + start + math.prod(shape)]
         words = self.library.as_floats(words) if floats else words
         return words.reshape(shape) if shape[1:] else words
 
@@ -112,12 +111,13 @@ class DeviceOutput(Output, Delivery):
         return self.expanded
 
     def _arrived(self) -> memoryview | None:
-        mirror = self._mirror
-        if mirror is None:  # another thread has just read it
-            return self._head
-        head = mirror.view[self._mirror_at : self._mirror_at + self.fields.head]
-        # The copy that is kept comes second: the first may have caught a word half written.
-        return None if _PENDING_BYTES in head.tobytes() else memoryview(head.tobytes()).cast("i")
+        if mirror := self._mirror:  # else it was read, perhaps just now by another thread
+            words = mirror.view[self._span[0] : self._span[1]]
+            if not _is_pending(words.tobytes()):
+                # The copy that is kept comes second: the first may have caught a word half written.
+                self._copied = memoryview(words.tobytes()).cast("i")
+                self._mirror = None
+        return self._copied
 
     def _is_idle(self, stream: int) -> bool:
         context = self._context
@@ -131,9 +131,9 @@ class DeviceOutput(Output, Delivery):
             context.check(0 if status == _NOT_READY else status)
         return bool(status != _NOT_READY)
 
-    def _replayed_head(self) -> memoryview:
-        words, runtime = np.empty(self.fields.head, np.int32), self._context.runtime
+    def _downloaded(self, count: int) -> np.ndarray[Any, Any]:
+        words, runtime = np.empty(count, np.int32), self._context.runtime
         with self._context.active():
-            runtime.deviceSynchronize()  # the replay may be on any stream
-            runtime.memcpy(words.ctypes.data, self._address, words.nbytes, runtime.memcpyDeviceToHost)
-        return words.data
+            runtime.deviceSynchronize()  # a replay may be on any stream
+            runtime.memcpy(words.ctypes.data, self._stretch[2], words.nbytes, runtime.memcpyDeviceToHost)
+        return words

@@ -12,7 +12,7 @@ from ...errors import MemoryLimitError
 from ...inputs.array_libraries import Library
 from ...inputs.matrices import Matrix
 from ..kernels import Kernel, Launch
-from ..queue import Buffer, CopiedDelivery, Program, Queue, transfer_size
+from ..queue import UNBOUND, Buffer, CopiedDelivery, Program, Queue, transfer_size
 from ..results import Delivery
 from .manager import Dispatch, Manager
 from .recording import Recording
@@ -44,7 +44,7 @@ def _drop(manager: Manager, recordings: dict[Any, Recording]) -> None:
 
 
 def _dispatch(launch: Launch, handles: list[Any]) -> Dispatch:
-    return Dispatch(launch, [handles[slot] for slot in launch.slots])
+    return Dispatch(launch, [None if handles[slot] == UNBOUND else handles[slot] for slot in launch.slots])
 
 
 class VulkanQueue(Queue):
@@ -53,15 +53,15 @@ class VulkanQueue(Queue):
         self._transfers: dict[str, Buffer] = {}
         self._recordings: dict[tuple[Any, ...], Recording] = {}  # oldest first
 
-    def begin(self, inputs: dict[str, Matrix]) -> None:
+    def begin(self, inputs: dict[str, Matrix]) -> bool:
         self._manager.check_alive()
+        on_device = False
         for matrix in inputs.values():
-            if matrix.address is not None and matrix.library.backend is not self._manager.device:
+            if matrix.library.backend is self._manager.device:
+                on_device = True
+            elif matrix.address is not None:
                 matrix.move_to_host()
-
-    def resume(self, library: Library) -> bool:
-        self._manager.check_alive()
-        return True
+        return on_device
 
     def address(self, matrix: Matrix, element: int) -> tuple[Any, int]:
         return matrix.address, element
@@ -82,6 +82,10 @@ class VulkanQueue(Queue):
         host, words = buffer.owner
         np.ndarray(array.shape, array.dtype, words)[...] = array
         return host if buffer.handle is host else _Staged(host, buffer.handle, -(-array.nbytes // 4))
+
+    def table(self, buffer: Buffer, words: list[int] | None = None) -> Any:
+        self._manager.check_alive()
+        return buffer.handle if words is None else self.stage(buffer, np.array(words, np.uint32))
 
     def movable(self, buffer: Buffer) -> Any:
         return buffer.handle
@@ -161,6 +165,6 @@ class VulkanQueue(Queue):
             if isinstance(staged, _Staged):
                 groups = min(-(-staged.words // (4 * _COPY.workgroup_size)), 8 * _COPY_GROUPS)
                 launch = Launch.of(_COPY, (groups, 1, 1), _COPY_SLOTS, {"copied_words": staged.words})
-                uploads.append(_dispatch(launch, [staged.host, staged.device, None]))
+                uploads.append(_dispatch(launch, [staged.host, staged.device, UNBOUND]))
                 handles[slot] = staged.device
         return Recording(self._manager, uploads + [_dispatch(launch, handles) for launch in launches])

@@ -51,6 +51,7 @@ def manifest() -> str:
             "buffers": [buffer.name for buffer in kernel.buffers],
             "writes": kernel.writes,
             "optional": [buffer.name for buffer in kernel.buffers if buffer.optional],
+            "tables": [buffer.name for buffer in kernel.buffers if buffer.table],
             "scalars": kernel.scalars,
             "variants": kernel.variants,
             "digest": hashlib.sha256(b"".join([kernel.glsl.encode(), *modules])).hexdigest(),

@@ -13,6 +13,7 @@ import jinja2
 import numpy as np
 
 from .. import limits
+from ..backends.kernels import TABLE_WORDS
 from ..layout import arguments, records, scratch, steps
 from ..layout.arguments import BUFFERS, ONE_TYPE, SCALARS, BufferArgument
 from ..layout.results import Status
@@ -55,6 +56,7 @@ def _environment() -> jinja2.Environment:
         environment.globals[module.__name__.rpartition(".")[2]] = module
     environment.globals.update(
         Status=Status,
+        TABLE_WORDS=TABLE_WORDS,
         scratch_layout=scratch,
         filters=filters.MODULES,
         for_each_type=lambda *variants: [

@@ -35,13 +35,9 @@ class Engine:
     def __init__(self, device: Device, vocabulary: TokenRange, plan: str, ledger: Ledger) -> None:
         self.device, self.vocabulary, self.plan, self.ledger = device, vocabulary, plan, ledger
 
-    def draw(self, call: Call, group: Group, logits: Any = None) -> Output:
-        """Runs a step or a verification. `logits` is the caller's array, if that is the call's only input."""
+    def draw(self, call: Call, group: Group) -> Output:
+        """Runs a step or a verification."""
         raise NotImplementedError
-
-    def draw_as_before(self, logits: Any, group: Group, append: bool) -> Output | None:
-        """Runs a step of a form that `draw` has seen, without its checks. Else it returns None."""
-        return None
 
     def edit(self, call: Call, group: Group) -> None:
         """Accepts or rewinds."""

@@ -19,7 +19,8 @@ class Changes:
         self._calls: list[tuple[Any, ...]] = []
 
     def set(self, owner: object, **attributes: object) -> None:
-        self._calls += [(setattr, owner, name, value) for name, value in attributes.items()]
+        for name, value in attributes.items():
+            self._calls.append((setattr, owner, name, value))
 
     def call(self, builtin: Callable[..., object], *arguments: object) -> None:
         """For a method of a list, set or dict that cannot fail."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends.base import Device, Gpu
+from ..backends.queue import UNBOUND
 from ..backends.results import Delivery, Output
 from ..errors import ParameterError
+from ..inputs.array_libraries import Library
 from ..inputs.calls import Action, Call, TokenRange
 from ..layout.blocks import stop_token
 from ..layout.needs import PENALTIES, SEARCHES
@@ -24,9 +25,11 @@ from .host import edited
 from .ledger import NO_HISTORY, Entry, Group, Ledger, Pin
 from .placement import Placement
 from .planner import Planner, Rows
-from .ready import ReadyStep
-from .state import Meter, Wish, is_placed, length_bound, size_class, wish_for
+from .state import Meter, Wish, is_placed, length_bound, wish_for
 from .workspace import Pieces, Workspace, table_words
+
+_REMEMBERING = PENALTIES | SEARCHES
+_FEW_HISTORIES = 4  # are read one by one; more, in one read of everything
 
 
 class Placed(NamedTuple):
@@ -38,6 +41,15 @@ class Placed(NamedTuple):
     room: int  # tokens that all of them could take when the meter was 0
 
 
+def _check_capture(call: Call, group: Group) -> None:
+    if not isinstance(group, Pin):
+        message = "a list of sequences cannot be captured in a CUDA graph; pass a Batch from Sampler.batch"
+        raise ParameterError("sequences", message)
+    for matrix in call.inputs.values():
+        if matrix.address is None:
+            raise matrix.refusal("is on the host, where a CUDA graph cannot read it; move it to the device")
+
+
 class GpuEngine(Engine):
     def __init__(self, device: Device, vocabulary: TokenRange, plan: str, ledger: Ledger) -> None:
         assert isinstance(device, Gpu)
@@ -45,61 +57,21 @@ class GpuEngine(Engine):
         self._queue, self._planner = device.queue(), Planner(device, vocabulary, plan)
         self._placement = Placement(self._queue, self._planner, ledger)
 
-    def draw(self, call: Call, group: Group, logits: Any = None) -> Output:
+    def draw(self, call: Call, group: Group) -> Output:
         library, width = call.inputs["logits"].library, self.vocabulary.size if call.expansion else 0
-        fields = Fields.of(len(group.entries), call.positions, group.needs.top_n)
         if not group.entries:
-            return Output(
-                fields, library, np.zeros(0, np.int32), np.zeros((0, width), np.float32) if width else None
-            )
-        self._begin(call, group)
-        delivery = self._queue.deliver(fields, library, width)
-        with self._apart_from_graphs(call):
-            if located := self._locate(call, group):
-                workspace, planned = located
-                self._run(call, group, workspace, planned, delivery)
-                if logits is not None and not (isinstance(group, Pin) or planned.pieces[1:]):
-                    self._make_ready(call, group, logits, planned, fields)
-                output = delivery.output()
-            else:
-                output = self._draw_in_pages(call, group, delivery)
-        self._queue.end()
-        return output
-
-    def draw_as_before(self, logits: Any, group: Group, append: bool) -> Output | None:
-        placement, placed = self._placement, group.placed
-        if (
-            placed is None
-            and not isinstance(group, Pin)
-            and all(is_placed(each, 1, each.pin) for each in group.members)
-        ):
-            placed = group.placed = self._note_places(group.members, 0, group)
-        if placed is None or placed.meter.tokens >= placed.room:
-            return None
-        workspace = placement.workspace
-        ready = workspace.scratch.plans.get(
-            (type(logits), append, placed.rows, placement.limit, not placement.pinned)
-        )
-        if ready is None or not ready.begin(logits):
-            return None
-        if workspace.listed is not placed.blocks:
-            workspace.list_blocks(placed.blocks)
-        placed.meter.tokens += append
-        output: Output = ready.run(logits, workspace.handles(placement.settle()))
+            expanded = np.zeros((0, width), np.float32) if width else None
+            return Output(Fields.of(0, call.positions, -1), library, np.zeros(0, np.int32), expanded)
+        output: Output = self._in_order(self._draw, call, group, library, width)
         return output
 
     def edit(self, call: Call, group: Group) -> None:
         given = call.inputs["tokens"]
         if not (group.entries and given.width):
             return
-        if given.address is not None or any(entry.block for entry in group.members):
-            self._begin(call, group)
-            with self._apart_from_graphs(call):
-                located = self._locate(call, group)
-                if located and not located[1].pieces[1:]:
-                    self._run(call, group, *located, None)
-                    self._queue.end()
-                    return
+        on_device = given.address is not None or any(entry.block for entry in group.members)
+        if on_device and self._in_order(self._edit_in_one_launch, call, group):
+            return
         # Several launches could be parted, so the host makes the change.
         if given.address is not None:
             given.move_to_host()
@@ -116,7 +88,7 @@ class GpuEngine(Engine):
                 placement.list_blocks([entry.block.at for entry in resident])
                 answer = self._queue.landing("lengths", len(resident))
                 program = self._queue.load(self._planner.lengths(len(resident)))
-                program([*placement.workspace.handles(placement.settle()), answer.handle])
+                program(placement.workspace.handles(placement.settle(), (answer.handle, UNBOUND, UNBOUND)))
                 lengths = self._queue.landed(answer, len(resident)).tolist()
             else:
                 lengths = [placement.state.length(entry.block) for entry in resident]
@@ -185,25 +157,35 @@ class GpuEngine(Engine):
         self._placement.close(changes)
         self._queue.trim()
 
-    def _begin(self, call: Call, group: Group) -> None:
-        self._queue.begin(call.inputs)
-        if not self._queue.capturing:
-            return
-        if not isinstance(group, Pin):
-            message = (
-                "a list of sequences cannot be captured in a CUDA graph; pass a Batch from Sampler.batch"
-            )
-            raise ParameterError("sequences", message)
-        for matrix in call.inputs.values():
-            if matrix.address is None:
-                raise matrix.refusal(
-                    "is on the host, where a CUDA graph cannot read it; move it to the device"
-                )
+    def _in_order(self, work: Callable[..., Any], call: Call, group: Group, *arguments: Any) -> Any:
+        """Runs a call's work after its inputs' producers, and ahead of their next writers."""
+        queue = self._queue
+        on_device = queue.begin(call.inputs)
+        if queue.capturing:
+            _check_capture(call, group)
+        if self._placement.pinned and not on_device:  # no array says which stream replays the graphs
+            with queue.fenced():
+                return work(call, group, *arguments)
+        result = work(call, group, *arguments)
+        queue.end()
+        return result
 
-    def _apart_from_graphs(self, call: Call) -> AbstractContextManager[Any]:
-        """With every input on the host, no array says which stream the caller replays graphs on."""
-        on_host = all(matrix.address is None for matrix in call.inputs.values())
-        return self._placement.apart_from_graphs() if on_host else nullcontext()
+    def _draw(self, call: Call, group: Group, library: Library, width: int) -> Output:
+        located = self._locate(call, group)
+        if located is None:
+            fields = Fields.of(len(group.entries), call.positions, group.needs.top_n)
+            return self._draw_in_pages(call, group, self._queue.deliver(fields, library, width))
+        workspace, planned = located
+        delivery = self._queue.deliver(planned.fields, library, width)
+        self._run(call, group, workspace, planned, delivery)
+        return delivery.output()
+
+    def _edit_in_one_launch(self, call: Call, group: Group) -> bool:
+        located = self._locate(call, group)
+        if located is None or located[1].pieces[1:]:
+            return False
+        self._run(call, group, *located, None)
+        return True
 
     def _locate(self, call: Call, group: Group) -> tuple[Workspace, Pieces] | None:
         """Places the rows and plans the call, unless they cannot all be on the device at once."""
@@ -219,17 +201,25 @@ class GpuEngine(Engine):
             ):
                 placement.trim()
             return workspace, self._plan(workspace, call, rows)
-        placed = group.placed
-        has_room = placed and placed.meter.tokens + call.room <= placed.room
-        if has_room and placement.workspace.planned(call, placed.rows, placement.limit):
-            return self._list_and_plan(call, placed, 0)
+        workspace, placed = placement.workspace, group.placed
+        if placed is None:
+            placed = group.placed = self._note_places(group.entries, 0, group)
+        if (
+            placed
+            and placed.meter.tokens + call.room <= placed.room
+            and (planned := workspace.planned(call, placed.rows, placement.limit))
+        ):
+            if workspace.listed is not placed.blocks:
+                workspace.list_blocks(placed.blocks)
+            return workspace, planned
         scratch = self._least_scratch(call, group)
-        if not self._admit(group.members, call.room, scratch):
+        if not self._admit(group.entries, call.room, scratch):
             return None
-        group.placed = self._note_places(group.members, 0, group)
+        group.placed = self._note_places(group.entries, 0, group)
         return self._list_and_plan(call, group.placed, scratch)
 
-    def _list_and_plan(self, call: Call, placed: Placed, scratch: int) -> tuple[Workspace, Pieces]:
+    def _list_and_plan(self, call: Call, placed: Placed | None, scratch: int) -> tuple[Workspace, Pieces]:
+        assert placed
         placement = self._placement
         if placement.workspace.listed is not placed.blocks:
             placement.list_blocks(placed.blocks, scratch)
@@ -251,18 +241,6 @@ class GpuEngine(Engine):
             group.captured = True
         workspace.run(call, planned, self._placement.settle(), delivery)
 
-    def _make_ready(self, call: Call, group: Group, logits: Any, planned: Pieces, fields: Fields) -> None:
-        placement, matrix = self._placement, call.inputs["logits"]
-        scratch = placement.workspace.scratch
-        staging = scratch.buffers["logits"] if matrix.address is None else None
-        if matrix.is_in_place(logits) and not (staging and placement.pinned):
-            ready = ReadyStep(
-                self._queue, planned.pieces[0].program, matrix, logits, staging, self.vocabulary.size, fields
-            )
-            scratch.remember(
-                (type(logits), call.append, group.placed.rows, placement.limit, not placement.pinned), ready
-            )
-
     def _least_scratch(self, call: Call, group: Group) -> int:
         if self._placement.limit is None:
             return 0
@@ -274,21 +252,17 @@ class GpuEngine(Engine):
 
     def _admit(self, entries: list[Entry], room: int, scratch: int) -> bool:
         """Gives each entry a block with `room`, and leaves the workspace `scratch`, unless that cannot be."""
-
-        def wishes() -> list[Wish]:
-            return [
-                wish_for(self.vocabulary, each, room)
-                for each in entries
-                if not is_placed(each, room, each.pin)
-            ]
-
-        placement, wished = self._placement, wishes()
-        if not wished and placement.limit is None:
+        placement = self._placement
+        unplaced = [entry for entry in entries if not is_placed(entry, room, entry.pin)]
+        if not unplaced and placement.limit is None:
             return True
-        if placement.state.words_needed(wished) > placement.state.words:
+        wished = [wish_for(self.vocabulary, entry, room) for entry in unplaced]
+        moving = [entry for entry in unplaced if entry.block]
+        if moving and placement.state.words_needed(wished) > placement.state.words:
             # Growing waits for the device anyway, and the bounds may be far above the lengths.
-            self.lengths([wish.entry for wish in wished])
-            wished = wishes()
+            self.lengths(moving)
+            unplaced = [entry for entry in unplaced if not is_placed(entry, room, entry.pin)]
+            wished = [wish_for(self.vocabulary, entry, room) for entry in unplaced]
         changes = self.ledger.changes()
         if not placement.arrange(changes, wished, entries, room, scratch):
             return False
@@ -296,19 +270,27 @@ class GpuEngine(Engine):
         placement.settle()
         return True
 
-    def _note_places(self, entries: list[Entry], first: int, whole: Group) -> Placed:
+    def _note_places(self, entries: list[Entry], first: int, whole: Group) -> Placed | None:
+        """Brings the records up to date. None if some entry needs another block."""
         whole.placed = None  # the blocks are about to leave its meter
-        meter, room, longest = Meter(), MAX_HISTORY, 0
+        meter, room, longest, blocks = Meter(), MAX_HISTORY, 0, []
         for entry in entries:
             block = entry.block
-            capacity = block.layout.capacity
-            block.base, block.meter = block.base + block.meter.tokens, meter
-            longest = max(longest, capacity)
-            if not entry.pin and capacity < MAX_HISTORY:
-                room = min(room, capacity - block.base)
-        remembers = whole.needs.scoring & (PENALTIES | SEARCHES)
-        rows = Rows(first, len(entries), len(whole.entries), whole.needs, longest if remembers else 0)
-        return Placed([entry.block.at for entry in entries], rows, meter, room)
+            if block is None:
+                return None
+            stale = block.settings is not entry.settings or block.seed != entry.seed
+            if stale and not self._placement.state.rewrite_record(entry):
+                return None
+            block.base = base = block.base + block.meter.tokens
+            block.meter, capacity = meter, block.layout.capacity
+            if capacity > longest:
+                longest = capacity
+            if capacity - base < room and not entry.pin and capacity < MAX_HISTORY:
+                room = capacity - base
+            blocks.append(block.at)
+        needs = whole.needs
+        longest = 0 if needs.scoring.isdisjoint(_REMEMBERING) else longest
+        return Placed(blocks, Rows(first, len(entries), len(whole.entries), needs, longest), meter, room)
 
     def _draw_in_pages(self, call: Call, group: Group, delivery: Delivery) -> Output:
         """Runs of rows take turns on the device. The host then appends every row's tokens."""
@@ -337,7 +319,7 @@ class GpuEngine(Engine):
         placement = self._placement
         fixed, first, words = placement.packed_words([]), 0, 0
         for row, entry in enumerate(entries):
-            size = 0 if entry.pin else size_class(wish_for(self.vocabulary, entry, room).layout)
+            size = 0 if entry.pin else wish_for(self.vocabulary, entry, room).layout.words
             if not placement.could_hold(fixed + size, scratch + table_words(1)):
                 raise placement.too_tight("one row", fixed + size + scratch + table_words(1))
             if not placement.could_hold(fixed + words + size, scratch + table_words(row + 1 - first)):
@@ -347,8 +329,10 @@ class GpuEngine(Engine):
         yield first, entries[first:]
 
     def _histories(self, entries: list[Entry]) -> dict[Entry, Any]:
+        if sum(1 for entry in entries if entry.block) <= _FEW_HISTORIES:
+            return {entry: self.history(entry) for entry in entries}
         with self._placement.apart_from_graphs():
-            resident = self._placement.state.histories() if any(entry.block for entry in entries) else {}
+            resident = self._placement.state.histories()
         return {entry: resident.get(entry, entry.history) for entry in entries}
 
     def _rewrite(self, histories: dict[Entry, Any]) -> None:

@@ -23,7 +23,7 @@ def edited(action: Action, entry: Entry, history: Any, given: Any) -> Any:
 
 
 class HostEngine(Engine):
-    def draw(self, call: Call, group: Group, logits: Any = None) -> Output:
+    def draw(self, call: Call, group: Group) -> Output:
         _bring_to_host(call)
         draw = HostDraw(self.vocabulary, call, group)
         if call.append:

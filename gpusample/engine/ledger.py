@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ..rules.settings import Settings
 from .changes import Changes
 
 NO_HISTORY = np.zeros(0, np.int32)
+_NEEDS = attrgetter("needs")
 
 
 class Entry:
@@ -50,8 +51,8 @@ class Group:
     __slots__ = ("entries", "needs", "placed")
 
     def __init__(self, entries: list[Entry]) -> None:
-        self.entries = cast("list[Entry | None]", entries)
-        self.needs: Needs = merged(map(attrgetter("needs"), entries))
+        self.entries: list[Any] = entries  # a batch's may be None
+        self.needs: Needs = merged(frozenset(map(_NEEDS, entries)))
         self.placed: Any = None
 
     @property
@@ -65,7 +66,7 @@ class Pin(Group):
     __slots__ = ("captured", "like", "max_history")
 
     def __init__(self, rows: int, like: list[Settings], max_history: int) -> None:
-        self.entries, self.needs, self.placed = [None] * rows, merged(map(needs_of, like)), None
+        self.entries, self.needs, self.placed = [None] * rows, merged(frozenset(map(needs_of, like))), None
         self.like, self.max_history = like, max_history
         self.captured = False  # by a graph, which may outlive every reference to the batch
 

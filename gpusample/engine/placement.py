@@ -13,17 +13,18 @@ import numpy as np
 from ..backends.queue import SMALL_WRITE, Buffer, Queue
 from ..errors import MemoryLimitError
 from ..inputs.calls import Action, Call
-from ..layout.blocks import layout_of
+from ..layout.blocks import head_of, layout_of
 from ..layout.records import RECORD_WORDS
 from .base import Memory
 from .changes import Changes
 from .ledger import Entry, Ledger, Pin
 from .planner import DrawPlan, Planner, Rows
-from .state import IDLE_BLOCK, State, Wish, size_class, wish_for
+from .state import IDLE_BLOCK, State, Wish, wish_for
 from .workspace import Workspace, table_words
 
 _UNLIMITED = 1 << 60
 _LEAST_WORDS = 1 << 12
+_NO_FENCE = nullcontext()
 
 
 @dataclass(eq=False)
@@ -58,7 +59,7 @@ class Placement:
         return _UNLIMITED if self.limit is None else (self.limit - self.memory().total) // 4
 
     def apart_from_graphs(self) -> AbstractContextManager[Any]:
-        return self._queue.fenced() if self.pinned else nullcontext()
+        return self._queue.fenced() if self.pinned else _NO_FENCE
 
     def settle(self) -> Any:
         """Brings the device up to date with what was committed. Returns the state's handle."""
@@ -136,7 +137,7 @@ class Placement:
         scratch += table_words(max(len(staying), len(wishes)))
         needed = self.state.words_needed(wishes)
         growth = needed if needed > self.state.words else 0  # the old buffer lives until it is copied
-        spare = self.spare_words() + self.workspace.words - scratch
+        spare = _UNLIMITED if self.limit is None else self.spare_words() + self.workspace.words - scratch
         if growth <= spare and needed <= self._most_words:
             if growth:
                 self._grow(needed, spare // 2)
@@ -172,7 +173,7 @@ class Placement:
         """Sets aside state for the batch's rows, and as much of their scratch as the limit allows."""
         count = len(pin.entries)
         reserved = count * max(
-            size_class(layout_of(each, self._vocabulary, pin.max_history)) for each in pin.like
+            layout_of(head_of(each, self._vocabulary), pin.max_history).words for each in pin.like
         )
         rows = Rows(0, count, count, pin.needs, pin.max_history)
         row_words = DrawPlan(
@@ -192,7 +193,7 @@ class Placement:
         self.settle()
         workspace = Workspace(self._queue, self._planner)
         with self._queue.fenced():
-            workspace.list_blocks([IDLE_BLOCK] * count)
+            workspace.fix_table([IDLE_BLOCK] * count)
         workspace.reserve_scratch(row_words, count, (self.spare_words() - workspace.words) // 2)
         changes.call(self.pinned.__setitem__, pin, Pinned(workspace, reserved))
 
@@ -225,7 +226,7 @@ class Placement:
     def _packed(self, wishes: list[Wish]) -> int:
         words = Counter[Pin | None]()
         for wish in wishes:
-            words[wish.pin] += size_class(wish.layout)
+            words[wish.pin] += wish.layout.words
         return (
             RECORD_WORDS
             + words[None]
@@ -246,9 +247,8 @@ class Placement:
     def _place(self, changes: Changes, state: State, wishes: list[Wish]) -> None:
         if not wishes:
             return
-        with (
-            self.apart_from_graphs() if any(wish.pin or wish.entry.pin for wish in wishes) else nullcontext()
-        ):
+        for_a_batch = self.pinned and any(wish.pin or wish.entry.pin for wish in wishes)
+        with self.apart_from_graphs() if for_a_batch else _NO_FENCE:
             if unfinished := state.place(changes, wishes):
                 assert state.buffer
                 self.list_blocks(unfinished)

@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from ..backends.base import Device
@@ -100,14 +99,14 @@ class Runtime:
         changes.commit()
         return engine
 
-    def draw(self, call: Call, group: Group, logits: Any = None) -> Output:
+    def draw(self, call: Call, group: Group) -> Output:
         if "guidance_scale" in group.needs.scoring and "unconditional" not in call.inputs:
             raise ParameterError(
                 "guidance_scale", "a guidance_scale other than 1 needs the `unconditional` logits"
             )
-        return self.settled(
-            self._engine_for_group(call.inputs["logits"].library, group).draw, call, group, logits
-        )
+        library = call.inputs["logits"].library
+        engine = self.engine if library is self._library else self._engine_for_group(library, group)
+        return self.settled(engine.draw, call, group)
 
     def edit(self, call: Call, group: Group) -> None:
         """Tokens or counts on the host do not open a device."""
@@ -171,8 +170,10 @@ class Runtime:
         self.settled(lambda: (prepare(changes, *arguments), changes.commit()))  # type: ignore[func-returns-value]
 
     def _settle(self) -> None:
-        with suppress(DeviceError):  # the next call that needs the device tries again, and reports it
+        try:
             self.engine.settle()
+        except DeviceError:
+            return  # the next call that needs the device tries again, and reports it
 
     def _engine_on(self, device: Device, plan: str) -> Engine:
         kind = HostEngine if device.backend == "cpu" else GpuEngine

@@ -1,32 +1,30 @@
 """The device buffer that holds every resident sequence's block.
 
-A sequence is placed when a call first needs it, and placed again when it outgrows its block or its settings
-change. The host never needs its length for that, only an upper bound.
+A sequence is placed when a call first needs it, and placed again when it outgrows its block or gets settings
+of another basis. The host never needs its length for that, only an upper bound.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends.queue import Buffer, Queue
 from ..inputs.calls import TokenRange
-from ..layout.blocks import Layout, layout_of, pack
-from ..layout.records import FIELDS, RECORD_WORDS
-from ..layout.sizes import power_of_two, round_up
+from ..layout.blocks import Head, Layout, head_of, layout_of, pack, pack_record, stop_token
+from ..layout.records import FIELDS, PROGRESS, RECORD_WORDS
+from ..layout.sizes import power_of_two
 from ..limits import MAX_HISTORY
-from ..rules.recipe import recipe_of
 from ..rules.settings import Settings
 from .changes import Changes
 from .ledger import NO_HISTORY, Entry, Pin
 
 IDLE_BLOCK = 0  # a record of zeros
 _LEAST_CAPACITY = 128
-_LARGEST_GAP = 1 << 12  # uploading this many unused words costs less than another upload
+_LARGEST_GAP = 1 << 14  # uploading this many unused words costs less than another upload
 
 
 @dataclass(eq=False, slots=True)
@@ -36,14 +34,18 @@ class Meter:
     tokens: int = 0
 
 
+_UNMETERED = Meter()  # of a block that no call has used
+
+
 @dataclass(eq=False, slots=True)
 class Block:
     at: int
     layout: Layout
-    settings: Settings
+    head: Head
+    settings: Settings | None  # with `seed`, what the record is known to hold
     seed: int
     base: int
-    meter: Meter = field(default_factory=Meter)
+    meter: Meter
 
     @property
     def bound(self) -> int:
@@ -58,13 +60,9 @@ class Wish(NamedTuple):
     settings: Settings
     seed: int
     pin: Pin | None
+    head: Head
     layout: Layout
     history: Any = None
-
-
-def size_class(layout: Layout) -> int:
-    """Blocks come in few sizes, so that a freed one soon finds a use."""
-    return round_up(layout.words, max(32, power_of_two(layout.words) // 8))
 
 
 def length_bound(entry: Entry) -> int:
@@ -78,8 +76,9 @@ def wish_for(vocabulary: TokenRange, entry: Entry, room: int = 0, **instead: Any
         capacity = pin.max_history
     else:
         capacity = min(power_of_two(max(length_bound(entry) + room, _LEAST_CAPACITY)), MAX_HISTORY)
-    layout = layout_of(settings, vocabulary, 4 if entry.stateless else capacity)
-    return Wish(entry, settings, instead.get("seed", entry.seed), pin, layout, instead.get("history"))
+    head = head_of(settings, vocabulary)
+    layout = layout_of(head, 4 if entry.stateless else capacity)
+    return Wish(entry, settings, instead.get("seed", entry.seed), pin, head, layout, instead.get("history"))
 
 
 def is_placed(entry: Entry, room: int, pin: Pin | None) -> bool:
@@ -91,8 +90,23 @@ def is_placed(entry: Entry, room: int, pin: Pin | None) -> bool:
     return bool(capacity == pin.max_history if pin else capacity >= min(block.bound + room, MAX_HISTORY))
 
 
+def _allot(top: int, free: dict[int, list[int]], wishes: Iterable[Wish]) -> tuple[list[int], int]:
+    """A place for each wish, from the end of its size's `free` list or else at `top`; and the new top."""
+    places: list[int] = []
+    reused: dict[int, int] = {}
+    for wish in wishes:
+        size = wish.layout.words
+        count = reused[size] = reused.get(size, 0) + 1
+        if count <= len(free.get(size, ())):
+            places.append(free[size][-count])
+        else:
+            places.append(top)
+            top += size
+    return places, top
+
+
 class State:
-    """A buffer and the blocks in it. Nothing here changes but through `changes`."""
+    """A buffer and the blocks in it. What a sequence can notice changes only through `changes`."""
 
     def __init__(self, queue: Queue, vocabulary: TokenRange) -> None:
         self._queue, self._vocabulary = queue, vocabulary
@@ -111,8 +125,7 @@ class State:
     def words_needed(self, wishes: Iterable[Wish]) -> int:
         """How large the buffer must be to take these blocks as well."""
         top, free = self._space()
-        sizes = Counter(size_class(wish.layout) for wish in wishes)
-        return top + sum(size * max(count - len(free.get(size, ())), 0) for size, count in sizes.items())
+        return _allot(top, free, wishes)[1]
 
     def grown(self, words: int) -> Buffer:
         """A larger buffer with the same contents."""
@@ -127,23 +140,25 @@ class State:
         """Writes the wishes' blocks to free space. Returns those that `recount` must still complete."""
         assert self.buffer
         images, moves, unfinished = [], [], []
-        for wish, at in zip(wishes, self._allot(changes, wishes), strict=True):
-            entry, layout, old = wish.entry, wish.layout, wish.entry.block
-            moving = old is not None and wish.history is None
-            history = entry.history if wish.history is None else wish.history
+        old_top, free = self._space()
+        places, top = _allot(old_top, free, wishes)
+        changes.set(self, _top=top, _free=free)
+        for wish, at in zip(wishes, places, strict=True):
+            if at < old_top:
+                changes.call(free[wish.layout.words].pop)
+        for (entry, settings, seed, pin, head, layout, given), at in zip(wishes, places, strict=True):
+            old, history = entry.block, entry.history if given is None else given
+            moving = old is not None and given is None
             length = min(old.bound, layout.capacity) if moving else len(history)
             # A graph's replays add tokens that the host never hears of.
-            block = Block(at, layout, wish.settings, wish.seed, layout.capacity if wish.pin else length)
-            images.append(
-                (
-                    block,
-                    pack(wish.settings, self._vocabulary, layout, wish.seed, history, entry.prompt_length),
-                )
-            )
+            block = Block(at, layout, head, settings, seed, layout.capacity if pin else length, _UNMETERED)
+            record = pack_record(head, layout, seed, entry.prompt_length)
+            stop = stop_token(settings, history, entry.prompt_length)
+            images.append((at, layout.words, pack(head, record, history, stop)))
             if length and moving:
                 moves.append((at + FIELDS["length"], old.at + FIELDS["length"], 1))
                 moves.append((at + layout.history_at, old.at + old.layout.history_at, length))
-            if length and (moving or recipe_of(wish.settings).operands["penalty_window"]):
+            if layout.has_counts or (length and moving):
                 unfinished.append(at)
             self._free_block(changes, entry)
             changes.set(entry, block=block, history=NO_HISTORY)
@@ -152,6 +167,18 @@ class State:
         for target, source, count in moves:
             self._queue.copy(self.buffer, target, self.buffer, source, count)
         return unfinished
+
+    def rewrite_record(self, entry: Entry) -> bool:
+        """Gives its block the entry's settings and seed, unless that takes more than another record."""
+        block, head = entry.block, head_of(entry.settings, self._vocabulary)
+        if head.basis != block.head.basis:
+            return False
+        assert self.buffer
+        record = pack_record(head, block.layout, entry.seed, entry.prompt_length)
+        block.settings = None
+        self._queue.write(self.buffer, block.at + len(PROGRESS), np.frombuffer(record, np.uint32))
+        block.head, block.seed, block.settings = head, entry.seed, entry.settings
+        return True
 
     def remove(self, changes: Changes, entry: Entry, history: Any) -> None:
         """The entry leaves the device, with this history."""
@@ -179,35 +206,20 @@ class State:
             histories[entry] = words[start : start + words[entry.block.at + FIELDS["length"]]].copy()
         return histories
 
-    def _allot(self, changes: Changes, wishes: list[Wish]) -> list[int]:
-        top, free = self._space()
-        places, reused = [], Counter[int]()
-        for wish in wishes:
-            size = size_class(wish.layout)
-            if reused[size] < len(free.get(size, ())):
-                reused[size] += 1
-                places.append(free[size][-reused[size]])
-                changes.call(free[size].pop)
-            else:
-                places.append(top)
-                top += size
-        changes.set(self, _top=top, _free=free)
-        return places
-
     def _free_block(self, changes: Changes, entry: Entry) -> None:
         if entry in self.resident:
-            changes.call(self._free.setdefault(size_class(entry.block.layout), []).append, entry.block.at)
+            changes.call(self._free.setdefault(entry.block.layout.words, []).append, entry.block.at)
 
-    def _upload(self, images: list[tuple[Block, Any]]) -> None:
-        """Neighbouring blocks go in one upload. The gap between two is the unused end of the first."""
+    def _upload(self, images: list[tuple[int, int, bytes]]) -> None:
+        """Takes each block's place, size and first bytes. Neighbours go in one upload, gap and all."""
         assert self.buffer
-        runs: list[tuple[int, list[Any]]] = []
+        runs: list[tuple[int, list[bytes]]] = []
         end = block_end = -1
-        for block, words in sorted(images, key=lambda image: image[0].at):
-            if block.at == block_end and block.at - end <= _LARGEST_GAP:
-                runs[-1][1].extend((np.zeros(block.at - end, np.uint32), words))
+        for at, size, image in sorted(images):
+            if at == block_end and at - end <= _LARGEST_GAP:
+                runs[-1][1].extend((bytes(4 * (at - end)), image))
             else:
-                runs.append((block.at, [words]))
-            end, block_end = block.at + len(words), block.at + size_class(block.layout)
+                runs.append((at, [image]))
+            end, block_end = at + len(image) // 4, at + size
         for at, parts in runs:
-            self._queue.write(self.buffer, at, np.concatenate(parts))
+            self._queue.write(self.buffer, at, np.frombuffer(b"".join(parts), np.uint32))

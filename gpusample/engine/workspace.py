@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.queue import Buffer, Program, Queue
+from ..backends.queue import UNBOUND, Buffer, Program, Queue
 from ..backends.results import Delivery
 from ..errors import MemoryLimitError
 from ..inputs.calls import Call
 from ..inputs.matrices import ITEM_BYTES
 from ..layout.arguments import INPUTS, SLOTS
+from ..layout.results import Fields
 from ..layout.sizes import round_up
 from .planner import DrawPlan, Planner, Rows
 
 _USUAL_WORDS = 64 << 20  # a larger batch gains little from one piece
 _INDEXABLE = 1 << 30  # kernels index with 32 bits, and count a wide token twice
-_MOST_PLANS = 256
+_MOST_PLANS = 1024
+_FORM = attrgetter("form")
+_NO_INPUTS, _NO_RESULTS = (UNBOUND,) * len(INPUTS), (UNBOUND,) * 3
 
 
 class _Share(NamedTuple):
     """A piece's part of one input."""
 
     name: str
-    rows: slice
-    columns: int
-    element: int
+    slot: int
+    part: tuple[slice, slice]  # of an input on the host, which goes through `staging`
+    staging: Buffer | None
+    element: int  # the first, of one on the device
 
 
 class Piece(NamedTuple):
@@ -42,6 +47,7 @@ class Pieces(NamedTuple):
 
     pieces: list[Piece]
     closing: Program | None
+    fields: Fields
 
 
 @dataclass(eq=False)
@@ -71,6 +77,10 @@ def _rows_each(call: Call, name: str) -> int:
     return {"tokens": 1, "draft_probs": call.positions - 1}.get(name, call.positions)
 
 
+def _key(call: Call, rows: Rows, limit: int | None) -> tuple[Any, ...]:
+    return call.action, call.append, call.expansion, rows, limit, *map(_FORM, call.inputs.values())
+
+
 def table_words(rows: int) -> int:
     return round_up(rows, 64)
 
@@ -82,7 +92,8 @@ class Workspace:
         self._queue, self._planner, self._vocab_size = queue, planner, planner.vocabulary.size
         self._largest = planner.limits.buffer_bytes // 4
         self.table: Buffer | None = None
-        self.listed: list[int] | None = None  # what the table is known to hold
+        self.listed: list[int] | None = None  # what `_listing` is known to stand for
+        self._listing: Any = None
         self.scratch = Scratch()
         # Whatever a graph points into stays for the workspace's life.
         self.captured: list[Delivery | None] = []
@@ -100,15 +111,21 @@ class Workspace:
 
     @property
     def host_words(self) -> int:
-        return sum(buffer.host_words for buffer in self.scratch.buffers.values())
+        return sum(buffer.host_words for buffer in (self.table, *self.scratch.buffers.values()) if buffer)
 
     def list_blocks(self, blocks: list[int]) -> None:
         self.listed = None
         if self.table is None or self.table.words < len(blocks):
-            self.table = None
-            self.table = self._queue.allocate(table_words(len(blocks)))
-        self._queue.write(self.table, 0, np.array(blocks, np.uint32))
+            self.table = self._listing = None
+            self.table = self._queue.allocate_stage(table_words(len(blocks)))
+        self._listing = self._queue.table(self.table, blocks)
         self.listed = blocks
+
+    def fix_table(self, blocks: list[int]) -> None:
+        """For a batch: kernels read the table as it is when they run, also in a graph."""
+        self.table = self._queue.allocate(table_words(len(blocks)))
+        self._queue.write(self.table, 0, np.array(blocks, np.uint32))
+        self._listing = self._queue.table(self.table)
 
     def reserve_scratch(self, row_words: int, rows: int, allowed: int) -> None:
         rows = max(1, min(rows, min(allowed, _USUAL_WORDS, self._largest) // row_words))
@@ -119,7 +136,7 @@ class Workspace:
         return sum(self._needs(call, self._plan(call, rows, frugal=True), 1).values())
 
     def planned(self, call: Call, rows: Rows, limit: int | None) -> Pieces | None:
-        return self.scratch.plans.get(self._key(call, rows, limit))
+        return self.scratch.plans.get(_key(call, rows, limit))
 
     def cut(self, call: Call, rows: Rows, limit: int | None, spare: int) -> Pieces:
         """Plans the rows in pieces. Under a limit, the workspace may grow by `spare` words."""
@@ -140,31 +157,30 @@ class Workspace:
             self._piece(call, plan, rows.first + done, min(at_once, rows.size - done), done)
             for done in starts
         ]
-        self.scratch.remember(self._key(call, rows, limit), planned := Pieces(pieces, closing))
+        planned = Pieces(pieces, closing, Fields.of(rows.total, call.positions, rows.needs.top_n))
+        self.scratch.remember(_key(call, rows, limit), planned)
         return planned
 
-    def handles(self, state: Any) -> list[Any]:
-        """For every buffer ahead of the results; the inputs' are still None."""
-        assert self.table
+    def handles(self, state: Any, results: tuple[Any, Any, Any] = _NO_RESULTS) -> list[Any]:
+        """For every buffer but the inputs."""
         scratch = self.scratch.buffers.get("scratch")
-        return [*[None] * len(INPUTS), self.table.handle, state, scratch and scratch.handle]
+        return [*_NO_INPUTS, self._listing, state, scratch.handle if scratch else UNBOUND, *results]
 
     def run(self, call: Call, planned: Pieces, state: Any, delivery: Delivery | None) -> None:
-        queue, buffers = self._queue, self.scratch.buffers
+        queue = self._queue
         for first_row, rows, shares, program in planned.pieces:
-            handles = self.handles(state)
-            for name, part, columns, element in shares:
+            results = delivery.bind(first_row, rows) if delivery else _NO_RESULTS
+            handles = self.handles(state, results)
+            for name, slot, part, staging, element in shares:
                 matrix = call.inputs[name]
-                if matrix.address is None:
-                    handles[SLOTS[name]] = queue.stage(buffers[name], matrix.data[part, :columns])
-                else:
-                    handles[SLOTS[name]] = queue.address(matrix, element)[0]
-            results = delivery.bind(first_row, rows) if delivery else ()
-            program([*handles, *results])
+                handles[slot] = (
+                    queue.stage(staging, matrix.data[part]) if staging else queue.address(matrix, element)[0]
+                )
+            program(handles)
             if delivery:
                 delivery.collect(first_row, rows)
         if planned.closing:
-            planned.closing([*self.handles(state), *results])
+            planned.closing(self.handles(state, results))
 
     def _plan(self, call: Call, rows: Rows, *, frugal: bool) -> DrawPlan | None:
         return DrawPlan(self._planner, call, rows, frugal=frugal) if call.draws else None
@@ -177,13 +193,6 @@ class Workspace:
                 elements = max(rows * _rows_each(call, name), 1) * _columns(call, name, self._vocab_size)
                 needs[name] = round_up(elements * ITEM_BYTES[matrix.dtype], 16) // 4
         return needs
-
-    def _key(self, call: Call, rows: Rows, limit: int | None) -> tuple[Any, ...]:
-        key: tuple[Any, ...] = call.action, call.positions, call.append, call.expansion, rows, limit
-        for name, matrix in call.inputs.items():
-            at = None if matrix.address is None else self._queue.address(matrix, 0)[1]
-            key += name, matrix.dtype, matrix.rows, matrix.width, matrix.stride, at
-        return key
 
     def _size(self, name: str) -> int:
         buffer = self.scratch.buffers.get(name)
@@ -238,8 +247,9 @@ class Workspace:
         for name, matrix in call.inputs.items():
             each, columns = _rows_each(call, name), _columns(call, name, self._vocab_size)
             part = slice(first_row * each, max((first_row + rows) * each, 1))
-            share = _Share(name, part, columns, part.start * matrix.stride)
             on_host = matrix.address is None
+            staging = self.scratch.buffers[name] if on_host else None
+            share = _Share(name, SLOTS[name], (part, slice(columns)), staging, part.start * matrix.stride)
             placements[f"{name}_at"] = 0 if on_host else self._queue.address(matrix, share.element)[1]
             placements[f"{name}_stride"] = (columns if on_host else matrix.stride) * (
                 part.stop - part.start > 1

@@ -9,15 +9,22 @@ from typing import Any
 
 import numpy as np
 
+_PLAIN = {int, float, list, tuple}
+# A matrix's data, its address, its row stride, and how many bytes it lies past a multiple of 16.
+Location = tuple[Any, Any, int, int | None]
+
+
+def _kinds_within(members: Any) -> set[type]:
+    kinds = set(map(type, members))
+    if list in kinds or tuple in kinds:
+        kinds.update(*[_kinds_within(each) for each in members if isinstance(each, list | tuple)])
+    return kinds
+
 
 def _refuse_what_numpy_would_misread(value: Any) -> None:
-    def kinds_within(members: Any) -> set[type]:
-        kinds = set(map(type, members))
-        if list in kinds or tuple in kinds:
-            kinds.update(*(kinds_within(each) for each in members if isinstance(each, list | tuple)))
-        return kinds
-
-    kinds = kinds_within([value])
+    kinds = _kinds_within([value])
+    if kinds <= _PLAIN:
+        return
     if any(kind.__module__.startswith("numpy.ma") for kind in kinds):
         raise ValueError(
             "a masked array's mask would be ignored; pass its data, and the allowed tokens as mask="
@@ -33,12 +40,12 @@ class Library:
     keeps_results = False  # on the CUDA device; otherwise they come back through `from_numpy`
 
     def adopt(self, value: Any) -> Any:
-        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-            return np.from_dlpack(value)
         if type(value) is not np.ndarray:
+            if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+                return np.from_dlpack(value)
             _refuse_what_numpy_would_misread(value)
-        array = np.asarray(value)
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+            value = np.asarray(value)
+        return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
 
     def dtype(self, array: Any) -> str:
         return _name_of(array.dtype)
@@ -54,18 +61,12 @@ class Library:
     def from_numpy(self, array: Any) -> Any:
         return array
 
-    def form(self, array: Any) -> tuple[Any, Any]:
-        """All that a call's checks depend on, and the array's address on a device."""
-        return (array.shape, array.dtype), None
+    def locate(self, array: Any, rows: int, width: int) -> Location:
+        """The array as rows with adjacent columns. On the host it has no address, and is NumPy's."""
+        return self.to_numpy(array).reshape(rows, width), None, 0, None
 
 
-class DeviceLibrary(Library):
-    def locate(self, array: Any) -> tuple[Any, Any, int]:
-        """A two-dimensional array with adjacent columns, its address, and its row stride."""
-        raise NotImplementedError
-
-
-class CudaLibrary(DeviceLibrary):
+class CudaLibrary(Library):
     """Arrays on one CUDA device."""
 
     keeps_results = True
@@ -113,15 +114,16 @@ class TorchCuda(Torch, CudaLibrary):
         Torch.__init__(self, f"cuda:{index}")
         CudaLibrary.__init__(self, index)
 
-    def locate(self, array: Any) -> tuple[Any, Any, int]:
-        stride, step = array.stride()
-        if step != 1 and array.shape[1] > 1:
-            array = array.contiguous()
-            stride = array.shape[1]
-        return array, array.data_ptr(), stride
-
-    def form(self, array: Any) -> tuple[Any, Any]:
-        return (array.shape, array.stride(), array.dtype, array.device), array.data_ptr()
+    def locate(self, array: Any, rows: int, width: int) -> Location:
+        stride = width
+        if not array.is_contiguous():
+            array = array.reshape(rows, width)
+            if array.stride(1) == 1 or width == 1:
+                stride = array.stride(0)
+            else:
+                array = array.contiguous()
+        address = array.data_ptr()
+        return array, address, stride, address & 15
 
     def stream(self) -> tuple[int, Any]:
         # torch.cuda.current_stream() takes longer than a kernel launch. PyTorch never destroys a stream.
@@ -157,18 +159,17 @@ class CuPy(CudaLibrary):
         with self.cupy.cuda.Device(self.index):
             return self.cupy.asarray(array)
 
-    def locate(self, array: Any) -> tuple[Any, Any, int]:
-        size = array.itemsize
+    def locate(self, array: Any, rows: int, width: int) -> Location:
+        if array.ndim != 2:
+            with array.device:
+                array = array.reshape(rows, width)
+        size, address = array.itemsize, array.data.ptr
         stride, step = array.strides
-        if step != size or stride < 0 or (stride | array.data.ptr) % size:
+        if step != size or stride < 0 or (stride | address) % size:
             with array.device:
                 array = array.copy()
-            stride = array.shape[1] * size
-        return array, array.data.ptr, stride // size
-
-    def form(self, array: Any) -> tuple[Any, Any]:
-        data = array.data
-        return (array.shape, array.strides, array.dtype, data.device_id, data.ptr % array.itemsize), data.ptr
+            stride, address = width * size, array.data.ptr
+        return array, address, stride // size, address & 15
 
     def stream(self) -> tuple[int, Any]:
         stream = self.cupy.cuda.get_current_stream(self.index)
@@ -206,7 +207,7 @@ class TensorView:
         return TensorView(self.library, self.tensor, shape, self.dtype)
 
 
-class Kompute(DeviceLibrary):
+class Kompute(Library):
     def __init__(self, device: Any) -> None:
         self.backend = device
 
@@ -224,11 +225,8 @@ class Kompute(DeviceLibrary):
     def to_numpy(self, array: Any) -> Any:
         raise ValueError("a kp.Tensor can only be read by its own Vulkan device")
 
-    def locate(self, array: Any) -> tuple[Any, Any, int]:
-        return array, array.tensor, array.shape[1]
-
-    def form(self, array: Any) -> tuple[Any, Any]:
-        return (array.shape, array.dtype, array.library, array.tensor.size() > 0), array.tensor
+    def locate(self, array: Any, rows: int, width: int) -> Location:
+        return array, array.tensor, width, 0
 
 
 NUMPY = Library()
@@ -246,16 +244,15 @@ def shared_library(kind: type[Library], device: Any) -> Any:
 
 
 def library_of(value: Any) -> Library:
-    torch = sys.modules.get("torch")
     library: Library = NUMPY
-    if torch and isinstance(value, torch.Tensor):
+    if type(value) is np.ndarray or type(value) is list:
+        pass
+    elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         library = (
             shared_library(TorchCuda, value.get_device())
             if value.is_cuda
             else shared_library(Torch, value.device)
         )
-    elif isinstance(value, np.ndarray | list):
-        pass
     elif isinstance(value, TensorView):
         library = value.library
     elif (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):

@@ -13,6 +13,8 @@ from ..limits import MAX_DRAFT, MAX_HISTORY, MAX_TOKEN_ID, MAX_VOCABULARY
 from . import values
 from .matrices import Matrix, read_floats, read_integers, read_mask, read_on_host
 
+_NO_TOKENS = np.zeros(0, np.int32)
+
 
 class TokenRange(NamedTuple):
     """The ids of a sampler's columns."""
@@ -71,8 +73,9 @@ def _check_width(matrix: Matrix, vocab_size: int) -> None:
 def _score_inputs(
     logits: Matrix, leading: tuple[int, ...], vocab_size: int, mask: Any, unconditional: Any
 ) -> dict[str, Matrix]:
-    _check_rows(logits, leading)
-    _check_width(logits, vocab_size)
+    if logits.shape != (*leading, vocab_size):
+        _check_rows(logits, leading)
+        _check_width(logits, vocab_size)
     inputs = {"logits": logits}
     if mask is not None:
         inputs["mask"] = read_mask(mask, vocab_size)
@@ -88,7 +91,7 @@ def _score_inputs(
 
 
 def draw_call(logits: Matrix, rows: int, vocab_size: int, mask: Any, unconditional: Any) -> Call:
-    return Call(Action.DRAW, _score_inputs(logits, (rows,), vocab_size, mask, unconditional), room=1)
+    return Call(Action.DRAW, _score_inputs(logits, (rows,), vocab_size, mask, unconditional), 1, 1)
 
 
 def verify_call(
@@ -144,6 +147,9 @@ def read_history(prompt: Any, tokens: Any) -> tuple[Any, int]:
     parts: list[Any] = []
     room = MAX_HISTORY
     for name, value in (("prompt", prompt), ("tokens", tokens)):
+        if type(value) is tuple and not value:
+            parts.append(_NO_TOKENS)
+            continue
         matrix = read_on_host(name, value, room, (0, MAX_TOKEN_ID))
         if matrix.rows != 1 or not matrix.shape:
             raise matrix.refusal("must be one list of token ids")

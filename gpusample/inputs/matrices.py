@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import BackendUnavailableError, ParameterError
-from .array_libraries import NUMPY, DeviceLibrary, Library, library_of
+from .array_libraries import NUMPY, Library, library_of
 from .values import length_of
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16")
@@ -16,39 +16,35 @@ ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "uint32": 4
 
 
 class Matrix:
-    """The rows of an input. On the host `data` is a NumPy array and `address` is None."""
+    """The rows of an input. On the host `data` is a NumPy array and `address` is None.
 
-    __slots__ = ("address", "data", "dtype", "library", "name", "rows", "shape", "stride", "width")
+    `form` is all that launches depend on.
+    """
+
+    __slots__ = ("address", "data", "dtype", "form", "library", "name", "rows", "shape", "stride", "width")
 
     def __init__(self, name: str, library: Library, array: Any, dtype: str) -> None:
         self.name, self.library, self.dtype = name, library, dtype
-        self.shape: tuple[int, ...] = array.shape
-        self.rows: int
-        self.width: int
-        if len(self.shape) == 2:
-            self.rows, self.width = self.shape
+        self.shape: tuple[int, ...]
+        self.shape = shape = array.shape
+        if len(shape) == 2:
+            rows, width = shape
         else:
-            self.rows, self.width = math.prod(self.shape[:-1]), math.prod(self.shape[-1:])
-            array = array.reshape(self.rows, self.width)
-        self.address: Any = None
-        self.stride = 0
-        if isinstance(library, DeviceLibrary):
-            self.data, self.address, self.stride = library.locate(array)
-        else:
-            self.data = library.to_numpy(array)
+            *leading, width = shape or (1,)
+            rows = math.prod(leading)
+        self.rows: int = rows
+        self.width: int = width
+        self.data, self.address, self.stride, offset = library.locate(array, rows, width)
+        self.form = name, dtype, rows, width, self.stride, offset
 
     def move_to_host(self) -> None:
         """Results still go back to `library`."""
         try:
-            self.data, self.address, self.stride = self.library.to_numpy(self.data), None, 0
+            data = self.library.to_numpy(self.data).reshape(self.rows, self.width)
         except ValueError as error:
             raise self.refusal(f"cannot be used here: {error}") from None
-
-    def is_in_place(self, given: Any) -> bool:
-        """Whether this is the array that the caller gave, not a copy or a conversion of it."""
-        if self.address is None:
-            return type(given) is np.ndarray and given.dtype == self.data.dtype
-        return self.library.adopt(given) is given and self.library.form(given)[1] == self.address
+        moved = Matrix(self.name, NUMPY, data, self.dtype)
+        self.data, self.address, self.stride, self.form = moved.data, None, moved.stride, moved.form
 
     def float32_row(self, row: int, columns: int) -> Any:
         """One row of a host matrix, which has either that row or one for all."""
@@ -125,9 +121,10 @@ def read_floats(name: str, value: Any, taken: tuple[str, ...] = FLOAT_TYPES) -> 
 
 def read_integers(name: str, value: Any, longest: int, limits: tuple[int, int] | None = None) -> Matrix:
     """Refuses a list or row above `longest` unread, and a value on the host outside the `limits`."""
-    rows = value if isinstance(value, list | tuple) and value and length_of(value[0]) else ()
-    if not hasattr(value, "shape") and max(map(length_of, rows or [value])) > longest:
-        raise ParameterError(name, f"{name} is too long; the limit is {longest}")
+    if not hasattr(value, "shape"):
+        nested = isinstance(value, list | tuple) and value and length_of(value[0])
+        if (max(map(length_of, value)) if nested else length_of(value)) > longest:
+            raise ParameterError(name, f"{name} is too long; the limit is {longest}")
     return _read(name, value, ("int64", "int32"), ("int", "uint"), "integers", limits)
 
 

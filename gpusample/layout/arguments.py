@@ -12,13 +12,14 @@ class BufferArgument(NamedTuple):
     name: str
     movable: bool = False  # it may be replaced under a recorded graph
     optional: bool = False  # only CUDA has it
+    table: bool = False  # on CUDA a short one travels in the launch, which spares an upload
 
 
 INPUTS = ("logits", "unconditional", "mask", "tokens", "draft_probs")
 # A step's handles come in this order.
 BUFFERS = (
     *map(BufferArgument, INPUTS),
-    BufferArgument("blocks"),  # where each row's sequence begins in `state`
+    BufferArgument("blocks", table=True),  # where each row's sequence begins in `state`
     BufferArgument("state", movable=True),
     BufferArgument("scratch"),
     BufferArgument("results"),

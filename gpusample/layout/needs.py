@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from functools import lru_cache
 
 from ..errors import ParameterError
 from ..rules.filters import min_p, top_p
@@ -20,6 +20,7 @@ COUNTED = PENALTIES | {"logit_bias", "min_tokens"}  # these look tokens up in th
 RESCORING = frozenset({"guidance_scale", "round_bf16"})  # these change every score
 MOST_CANDIDATES = 2048  # that fit in shared memory, on any device
 _LEAST_BAD_WORDS = 1024  # a batch that allows any has room for this many
+_MOST_KINDS = 1024
 
 
 class Route(Enum):
@@ -35,13 +36,19 @@ class Route(Enum):
 BOUNDED = frozenset({Route.FEW, Route.MANY, Route.ANY_ORDER})
 
 
-class Needs(NamedTuple):
-    scoring: frozenset[str] = frozenset()  # the fields in use that change scores
-    routes: frozenset[Route] = frozenset()
-    candidates: int = 1  # about how many of the best tokens a row looks at
-    top_n: int = -1
-    logprob_modes: frozenset[str] = frozenset()
-    bad_words: int = 0
+@dataclass(frozen=True, eq=False, slots=True)
+class Needs:
+    """Equal needs are one object as a rule, since a call hashes those of all its rows."""
+
+    scoring: frozenset[str]  # the fields in use that change scores
+    routes: frozenset[Route]
+    candidates: int  # about how many of the best tokens a row looks at
+    top_n: int
+    logprob_modes: frozenset[str]
+    bad_words: int
+
+
+_needs = lru_cache(maxsize=_MOST_KINDS)(Needs)
 
 
 def _route(settings: Settings) -> Route:
@@ -66,7 +73,7 @@ def _derive(settings: Settings) -> Needs:
     counts = (
         stage.at_most(recipe.operands) for stage in recipe.stages if stage.at_most and stage is not FIRST
     )
-    return Needs(
+    return _needs(
         scoring=recipe.scoring,
         routes=frozenset([_route(settings)]),
         candidates=1 if recipe.stages == (FIRST,) else next(counts, 64),
@@ -80,17 +87,15 @@ def needs_of(settings: Settings) -> Needs:
     return derived(settings, _derive)
 
 
-def merged(all_needs: Iterable[Needs]) -> Needs:
-    distinct = set(all_needs) or {Needs()}
-    if len(distinct) == 1:
-        return distinct.pop()
-    return Needs(
+@lru_cache(maxsize=_MOST_KINDS)
+def merged(distinct: frozenset[Needs]) -> Needs:
+    return _needs(
         scoring=frozenset().union(*(needs.scoring for needs in distinct)),
         routes=frozenset().union(*(needs.routes for needs in distinct)),
-        candidates=max(needs.candidates for needs in distinct),
-        top_n=max(needs.top_n for needs in distinct),
+        candidates=max((needs.candidates for needs in distinct), default=1),
+        top_n=max((needs.top_n for needs in distinct), default=-1),
         logprob_modes=frozenset().union(*(needs.logprob_modes for needs in distinct)),
-        bad_words=max(needs.bad_words for needs in distinct),
+        bad_words=max((needs.bad_words for needs in distinct), default=0),
     )
 
 

@@ -1,9 +1,7 @@
 """The record: the words at the head of a sequence's block, which every workgroup copies to shared memory."""
 
+import struct
 from enum import IntFlag, auto
-from typing import Any
-
-import numpy as np
 
 from ..rules import declared
 from ..rules.filters import min_p, temperature, top_p
@@ -33,20 +31,36 @@ class Flag(IntFlag):
 
 PROGRESS = ("length", "stopped", "rewound", "counted")  # kernels change these; stopped is the token plus 1
 OPERANDS = declared.OPERANDS
-_NAMES = (
-    *PROGRESS,
-    *("prompt_length", "capacity", "seed_low", "seed_high", "flags", "logprobs"),
-    *("first_count", "usual_stages", "mass_scale"),
-    # Places count from the block's start; 0 is none.
-    *("stops_at", "stop_count", "breakers_at", "breaker_count", "words_at", "word_count", "allowed_at"),
-    *("counted_bitmap_at", "counts_at", "count_bits", "fixed_entries", "counted_list_at", "history_at"),
+# Places count from the block's start; 0 is none.
+OF_THE_BLOCK = (
+    *("prompt_length", "capacity", "seed_low", "seed_high"),
+    *("counted_list_at", "counted_bitmap_at", "counts_at", "count_bits"),
+)
+OF_THE_LISTS = (
+    "stops_at",
+    "breakers_at",
+    "words_at",
+    "allowed_at",
+    "entries_at",
+    "fixed_entries",
+    "history_at",
+)
+_OF_THE_SETTINGS = (
+    *("flags", "logprobs", "first_count", "usual_stages", "mass_scale"),
+    *("stop_count", "breaker_count", "word_count"),
     *OPERANDS,
 )
-FIELDS = {name: index for index, name in enumerate(_NAMES)}
+FIELDS = {
+    name: index for index, name in enumerate((*PROGRESS, *OF_THE_BLOCK, *OF_THE_LISTS, *_OF_THE_SETTINGS))
+}
 FLOAT_FIELDS = {"mass_scale", *(name for name, operand in OPERANDS.items() if operand.is_float)}
 STEPS_AT = len(FIELDS) + len(FINDING_THE_BEST)
 RECORD_WORDS = round_up(STEPS_AT + MOST_STEPS, 32)
 HASH_MULTIPLIER = 0x9E3779B1
+_SETTINGS_WORDS = struct.Struct(
+    "".join("f" if name in FLOAT_FIELDS else "I" for name in _OF_THE_SETTINGS)
+    + "I" * (RECORD_WORDS - len(FIELDS))
+)
 
 
 def _flags(settings: Settings) -> int:
@@ -76,25 +90,20 @@ def _flags(settings: Settings) -> int:
     return sum(flag for flag, holds in conditions if holds)
 
 
-def fill(record: Any, fields: dict[str, Any]) -> None:
-    floats = record.view(np.float32)
-    for name, value in fields.items():
-        (floats if name in FLOAT_FIELDS else record)[FIELDS[name]] = value
-
-
-def fill_from_settings(record: Any, settings: Settings) -> None:
-    """The words that follow from the settings alone, wherever the block's parts lie."""
+def settings_words(settings: Settings) -> bytes:
+    """The end of the record, which follows from the settings alone, wherever the block's parts lie."""
     recipe = recipe_of(settings)
-    fields = {
-        "flags": _flags(settings),
-        "logprobs": settings.logprobs or 0,
-        "first_count": recipe.first_count,
-        "usual_stages": usual_stages(recipe),
-        "mass_scale": recipe.operands["scale"] if recipe.stages[:1] == (temperature.FIXED,) else 1,
-        "stop_count": len(settings.stop_token_ids),
-        "breaker_count": len(settings.dry_breaker_ids),
-        "word_count": len(settings.bad_words_ids),
-    }
-    fill(record, recipe.operands | fields)
     steps = [*FINDING_THE_BEST, *step_words(recipe)]
-    record[len(FIELDS) : len(FIELDS) + len(steps)] = steps
+    return _SETTINGS_WORDS.pack(
+        _flags(settings),
+        settings.logprobs or 0,
+        recipe.first_count,
+        usual_stages(recipe),
+        recipe.operands["scale"] if recipe.stages[:1] == (temperature.FIXED,) else 1,
+        len(settings.stop_token_ids),
+        len(settings.dry_breaker_ids),
+        len(settings.bad_words_ids),
+        *map(recipe.operands.__getitem__, OPERANDS),
+        *steps,
+        *[0] * (RECORD_WORDS - len(FIELDS) - len(steps)),
+    )

@@ -1,8 +1,10 @@
 """One request's checked settings. Users know them as `SamplingParams`, which adds the readers."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Self, TypeVar
 
 from ..errors import ParameterError
@@ -12,6 +14,14 @@ from .declared import FIELDS
 from .filters import FILTERS
 
 _Derived = TypeVar("_Derived")
+_ALL_BUT_THE_SEED = attrgetter(*(name for name in FIELDS if name != "seed"))
+
+
+class _Kept(dict[object, Any]):
+    """A dict that can be referred to weakly."""
+
+
+_KEPT: weakref.WeakValueDictionary[object, _Kept] = weakref.WeakValueDictionary()
 
 
 class Settings(AllFields):
@@ -21,7 +31,8 @@ class Settings(AllFields):
 
     @cached_property
     def _derived(self) -> dict[object, Any]:
-        return {}
+        """Requests mostly differ in their seeds alone, on which nothing derived depends."""
+        return _KEPT.setdefault(_ALL_BUT_THE_SEED(self), _Kept())
 
     def __hash__(self) -> int:
         return self._hash

@@ -1,4 +1,4 @@
-"""A step like the last one skips its checks. Nothing that differs may slip through."""
+"""A step like an earlier one reuses its plan. Nothing that differs may slip through."""
 
 import gc
 import weakref
@@ -8,7 +8,7 @@ import pytest
 from conftest import require
 from support import CHAT, MIXED, Twins, assert_same, kompute_tensor, on_device, random_logits, refused
 
-from gpusample.engine.ready import ReadyStep
+from gpusample.engine.workspace import Workspace
 
 VOCAB = 203
 
@@ -26,11 +26,11 @@ def place(request, gpu_backend):
 
 @pytest.mark.long
 def test_a_loop_repeats_past_the_growth_of_its_histories(twins, place, monkeypatch):
-    outputs, run = [], ReadyStep.run
-    monkeypatch.setattr(ReadyStep, "run", lambda *arguments: outputs.append(run(*arguments)) or outputs[-1])
+    plans, cut = [], Workspace.cut
+    monkeypatch.setattr(Workspace, "cut", lambda *arguments: plans.append(cut(*arguments)) or plans[-1])
     for _ in range(140):
         twins.step(place=place)
-    assert len([output for output in outputs if output]) > 130
+    assert 0 < len(plans) < 10
     twins.check()
 
 
