@@ -104,7 +104,10 @@ class Queue(ABC):
 
     @abstractmethod
     def trim(self) -> None:
-        """Frees the memory kept for transfers."""
+        """Frees the memory kept for transfers, and any that the device keeps for the next sampler."""
+
+    def close(self) -> None:
+        self.trim()
 
     @abstractmethod
     def host_bytes(self) -> int: ...

@@ -78,7 +78,7 @@ def _draw(
             return Result(runtime.draw(call, group))
         finally:
             runtime.release(*runtime.ledger.entries)
-            if engine.memory().total > _KEPT_BYTES:
+            if engine.device_bytes() > _KEPT_BYTES:
                 engine.suspend()
 
 

@@ -4,6 +4,8 @@ import importlib
 
 import pytest
 
+import gpusample as gs
+
 
 class Fault:
     """Makes the vendor's calls fail: after `countdown` more of them, until it is set to None."""
@@ -27,6 +29,8 @@ class Fault:
 @pytest.fixture
 def allocations(gpu_backend, monkeypatch):
     if gpu_backend == "vulkan":
+        spares = gs.get_device("vulkan")._manager.spares
+        monkeypatch.setattr(spares, "take", lambda kind, words: None)
         manager = importlib.import_module("kp").Manager
         message = "allocateMemory failed: ErrorOutOfDeviceMemory"
         return Fault(monkeypatch.setattr, lambda: RuntimeError(message), manager, "tensor", "tensor_t")

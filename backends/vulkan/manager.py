@@ -11,6 +11,7 @@ from ...errors import DeviceError
 from ..base import Gpu
 from ..kernels import Kernel, Launch, signature, spirv
 from .probe import PhysicalDevice
+from .spares import Spares
 from .spirv import with_float_controls
 
 # The words that every kernel may write to the host, as templates/dialects/glsl lays them out.
@@ -34,6 +35,7 @@ class Manager:
         self.handle = adopted or kp.Manager(device.info.index, [physical.queue_family], extensions)
         self.lock = threading.RLock()  # a Vulkan queue takes one submission at a time
         self.submitted: list[Dispatch] | None = None  # while a benchmark listens
+        self.spares = Spares()
         self._placeholder, self._report = self.tensor(4, "storage"), self.tensor(4, "host")
         self.report = memoryview(self._report.data()).cast("B").cast("I")
         self.report[ALWAYS_ONE] = 1
@@ -45,13 +47,18 @@ class Manager:
             )
 
     def tensor(self, words: int, kind: str) -> Any:
+        """Of the kind "mapped" there may be none: without resizable BAR a GPU has little such memory."""
+        if (spare := self.spares.take(kind, words)) is not None:
+            return spare
+        if kind == "mapped":
+            return self._mapped_tensor(words)
         try:
             return self.handle.tensor_t(np.zeros(words, np.uint32), getattr(self.kp.TensorTypes, kind))
         except (RuntimeError, MemoryError) as error:
             raise self.failure(error) from error
 
-    def mapped_tensor(self, words: int) -> Any:
-        """Device memory that the host can write, or None. Without resizable BAR a GPU has little of it."""
+    def _mapped_tensor(self, words: int) -> Any:
+        """Device memory that the host can write, or None."""
         if self.is_stock:
             return None
         try:

@@ -16,6 +16,7 @@ from ..queue import UNBOUND, Buffer, CopiedDelivery, Program, Queue, transfer_si
 from ..results import Delivery
 from .manager import Dispatch, Manager
 from .recording import Recording
+from .spares import Spare
 
 _COPY = Kernel("copy", 256)
 _COPY_SLOTS = {"copied_from": 0, "copied_to": 1, "copy_order": 2}
@@ -38,9 +39,11 @@ class _Mapped(NamedTuple):
     words: Any
 
 
-def _drop(manager: Manager, recordings: dict[Any, Recording]) -> None:
+def _drop(manager: Manager, recordings: dict[Any, Recording], tensors: tuple[Spare, ...]) -> None:
     if not manager.device.forked:
         recordings.clear()
+        for each in tensors:
+            manager.spares.give(each)
 
 
 def _dispatch(launch: Launch, handles: list[Any]) -> Dispatch:
@@ -67,16 +70,20 @@ class VulkanQueue(Queue):
         return matrix.address, element
 
     def allocate(self, words: int) -> Buffer:
-        return self._buffer(self._manager.tensor(words, "storage"), words)
+        storage = self._tensor("storage", words)
+        return self._watched(Buffer(storage.tensor, words), storage)
 
     def allocate_stage(self, words: int) -> Buffer:
         manager = self._manager
-        if not manager.shares_memory and (mapped := manager.mapped_tensor(words)):
-            return self._buffer(mapped, words, _Mapped(mapped, mapped.data()))
-        host = manager.tensor(words, "host")
-        direct = manager.shares_memory or words <= _DIRECT_WORDS
-        handle = host if direct else manager.tensor(words, "storage")
-        return self._buffer(handle, words, _Mapped(host, host.data()), 0 if direct else words)
+        host = None if manager.shares_memory else self._tensor("mapped", words)
+        direct = True
+        if host is None or host.tensor is None:
+            host, direct = self._tensor("host", words), manager.shares_memory or words <= _DIRECT_WORDS
+        owner = _Mapped(host.tensor, host.tensor.data())
+        if direct:
+            return self._watched(Buffer(host.tensor, words, owner), host)
+        storage = self._tensor("storage", words)
+        return self._watched(Buffer(storage.tensor, words, owner, words), host, storage)
 
     def stage(self, buffer: Buffer, array: Any) -> Any:
         host, words = buffer.owner
@@ -130,8 +137,9 @@ class VulkanQueue(Queue):
             # The stock build has no barrier towards the host, but for the one in a device tensor's copy back.
             kind = "device" if self._manager.is_stock and name not in ("upload", "order") else "host"
             words = transfer_size(words, 1024, _TRANSFER_WORDS)
-            tensor = self._manager.tensor(words, kind)
-            buffer = self._transfers[name] = self._buffer(tensor, words, tensor.data().view(np.int32))
+            made = self._tensor(kind, words)
+            buffer = self._watched(Buffer(made.tensor, words, made.tensor.data().view(np.int32)), made)
+            self._transfers[name] = buffer
         return buffer
 
     def landed(self, landing: Buffer, count: int) -> Any:
@@ -139,14 +147,20 @@ class VulkanQueue(Queue):
 
     def trim(self) -> None:
         self._transfers.clear()
+        self._manager.spares.clear()
+
+    def close(self) -> None:
+        self._transfers.clear()
 
     def host_bytes(self) -> int:
         return sum(4 * buffer.words for buffer in self._transfers.values())
 
-    def _buffer(self, tensor: Any, words: int, owner: Any = None, host_words: int = 0) -> Buffer:
-        """Recordings would keep its tensor alive, so they go when it does."""
-        buffer = Buffer(tensor, words, owner, host_words)
-        weakref.finalize(buffer, _drop, self._manager, self._recordings).atexit = False
+    def _tensor(self, kind: str, words: int) -> Spare:
+        return Spare(kind, words, self._manager.tensor(words, kind))
+
+    def _watched(self, buffer: Buffer, *tensors: Spare) -> Buffer:
+        """Recordings would keep its tensors in use, so they go when it does."""
+        weakref.finalize(buffer, _drop, self._manager, self._recordings, tensors).atexit = False
         return buffer
 
     def _submit(self, name: object, launches: list[Launch], handles: list[Any]) -> None:

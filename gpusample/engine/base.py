@@ -56,6 +56,9 @@ class Engine:
     def memory(self) -> Memory:
         return Memory(0, 0, 0, 0)
 
+    def device_bytes(self) -> int:
+        return 0
+
     def release(self, changes: Changes, entries: list[Entry]) -> None:
         """For sequences that close."""
 

@@ -6,7 +6,6 @@ none can land inside.
 """
 
 from collections import deque
-from collections.abc import Callable
 from itertools import starmap
 from operator import call
 from typing import Any
@@ -22,9 +21,9 @@ class Changes:
         for name, value in attributes.items():
             self._calls.append((setattr, owner, name, value))
 
-    def call(self, builtin: Callable[..., object], *arguments: object) -> None:
+    def call(self, *builtin_and_arguments: Any) -> None:
         """For a method of a list, set or dict that cannot fail."""
-        self._calls.append((builtin, *arguments))
+        self._calls.append(builtin_and_arguments)
 
     def commit(self) -> None:
         deque(starmap(call, self._calls), maxlen=0)

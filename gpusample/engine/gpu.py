@@ -138,6 +138,9 @@ class GpuEngine(Engine):
     def memory(self) -> Memory:
         return self._placement.memory()
 
+    def device_bytes(self) -> int:
+        return 4 * self._placement.words
+
     @property
     def memory_limit(self) -> int | None:
         return self._placement.limit
@@ -155,7 +158,7 @@ class GpuEngine(Engine):
 
     def close(self, changes: Changes) -> None:
         self._placement.close(changes)
-        self._queue.trim()
+        self._queue.close()
 
     def _in_order(self, work: Callable[..., Any], call: Call, group: Group, *arguments: Any) -> Any:
         """Runs a call's work after its inputs' producers, and ahead of their next writers."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import secrets
+import os
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -25,7 +25,7 @@ class Entry:
 
     def __init__(self, settings: Settings, seed: int | None, history: Any, prompt_length: int) -> None:
         self.settings, self.needs = settings, needs_of(settings)
-        self.seed = secrets.randbits(64) if seed is None else seed
+        self.seed = int.from_bytes(os.urandom(8)) if seed is None else seed
         self.history = history  # int32; replaced, never written to
         self.prompt_length = prompt_length
         self.pin: Pin | None = None  # the batch that it is in, at `row`
@@ -86,5 +86,5 @@ class Ledger:
 
     def changes(self) -> Changes:
         changes = Changes()
-        changes.set(self, derived=Derived())
+        changes.call(setattr, self, "derived", Derived())
         return changes

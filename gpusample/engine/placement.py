@@ -51,12 +51,20 @@ class Placement:
 
     def memory(self) -> Memory:
         workspaces = [self.workspace, *(pinned.workspace for pinned in self.pinned.values())]
-        state, scratch = 4 * self.state.words, 4 * sum(workspace.words for workspace in workspaces)
+        state, total = 4 * self.state.words, 4 * self.words
         host = self._queue.host_bytes() + 4 * sum(workspace.host_words for workspace in workspaces)
-        return Memory(state, scratch, state + scratch, host)
+        return Memory(state, total - state, total, host)
+
+    @property
+    def words(self) -> int:
+        return (
+            self.state.words
+            + self.workspace.words
+            + sum(each.workspace.words for each in self.pinned.values())
+        )
 
     def spare_words(self) -> int:
-        return _UNLIMITED if self.limit is None else (self.limit - self.memory().total) // 4
+        return _UNLIMITED if self.limit is None else self.limit // 4 - self.words
 
     def apart_from_graphs(self) -> AbstractContextManager[Any]:
         return self._queue.fenced() if self.pinned else _NO_FENCE

@@ -87,7 +87,9 @@ def is_placed(entry: Entry, room: int, pin: Pin | None) -> bool:
     if block is None or block.settings is not entry.settings or block.seed != entry.seed:
         return False
     capacity = block.layout.capacity
-    return bool(capacity == pin.max_history if pin else capacity >= min(block.bound + room, MAX_HISTORY))
+    if pin:
+        return bool(capacity == pin.max_history)
+    return bool(not room or block.base + block.meter.tokens + room <= capacity or capacity >= MAX_HISTORY)
 
 
 def _allot(top: int, free: dict[int, list[int]], wishes: Iterable[Wish]) -> tuple[list[int], int]:

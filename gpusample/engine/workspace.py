@@ -21,7 +21,7 @@ from .planner import DrawPlan, Planner, Rows
 _USUAL_WORDS = 64 << 20  # a larger batch gains little from one piece
 _INDEXABLE = 1 << 30  # kernels index with 32 bits, and count a wide token twice
 _MOST_PLANS = 1024
-_FORM = attrgetter("form")
+_FORM, _WORDS = attrgetter("form"), attrgetter("words")
 _NO_INPUTS, _NO_RESULTS = (UNBOUND,) * len(INPUTS), (UNBOUND,) * 3
 
 
@@ -101,9 +101,7 @@ class Workspace:
 
     @property
     def words(self) -> int:
-        return self.table_words + sum(
-            buffer.words for buffer in {*self.scratch.buffers.values(), *self._retired}
-        )
+        return self.table_words + sum(map(_WORDS, self._retired.union(self.scratch.buffers.values())))
 
     @property
     def table_words(self) -> int:

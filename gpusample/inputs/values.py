@@ -35,7 +35,7 @@ def _span(low: float, high: float) -> str:
 
 def _as_float(value: object) -> float:
     """NaN for whatever is not a number that a float can hold."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
         return math.nan
     try:
         return float(value) + 0.0  # -0.0 equals 0.0, so it must also pack like it

@@ -41,7 +41,7 @@ class Settings(AllFields):
         return self._fields()  # without what is derived from them: a hash differs between processes
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in FIELDS or Settings in (type(self), type(self).__base__):
+        if name in FIELDS or _is_ours(type(self)):
             raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
         object.__setattr__(self, name, value)  # a user's subclass may have attributes of its own
 
@@ -51,7 +51,21 @@ class Settings(AllFields):
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         check_names(changes)
-        return dataclasses.replace(self, **changes)
+        if not _is_ours(type(self)):
+            return dataclasses.replace(self, **changes)
+        copy = object.__new__(type(self))  # the other fields were checked already
+        fields = vars(copy)
+        fields.update(vars(self))
+        fields.pop("_hash", None)
+        fields.pop("_derived", None)
+        for name, value in changes.items():
+            fields[name] = value if value is FIELDS[name].default else FIELDS[name].check(name, value)
+        return copy
+
+
+def _is_ours(kind: type) -> bool:
+    """False for a user's subclass."""
+    return Settings in (kind, kind.__base__)
 
 
 def derived(settings: Settings, derive: Callable[[Settings], _Derived]) -> _Derived:

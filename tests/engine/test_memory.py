@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from conftest import require
 from support import (
     CHAT,
     MIXED,
@@ -246,3 +247,25 @@ def test_memory_may_go_while_a_step_is_in_flight(gpu_target):
         twins.sampler.trim()
         twins.sampler.suspend()
     assert_same(result, twins.oracle.step(logits, twins.expected, return_probs=True))
+
+
+@pytest.mark.vulkan
+def test_a_closed_vulkan_sampler_leaves_a_little_memory_to_the_next(monkeypatch):
+    manager, made = require("vulkan")._manager, []
+    for owner, name in ((manager.kp.Manager, "tensor_t"), (manager.kp, "mapped_device_tensor")):
+        make = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, make=make: made.append(1) or make(*given))
+
+    def open_draw_close(vocab):
+        made.clear()
+        with Twins({"backend": "vulkan"}, vocab, [REMEMBERING]) as twins:
+            twins.step()
+        assert 0 < manager.spares.words <= MIB
+        return len(made)
+
+    manager.spares.clear()
+    assert open_draw_close(5003) > 0 == open_draw_close(5003)
+    for vocab in range(150_000, 150_080, 16):
+        open_draw_close(vocab)
+    gs.Sampler(40, backend="vulkan").suspend()
+    assert manager.spares.words == 0

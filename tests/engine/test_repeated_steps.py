@@ -101,3 +101,64 @@ def test_views_of_one_shape_at_other_alignments_and_strides(library):
         for columns in [*starts, slice(0, 2 * VOCAB, 2), slice(4, 2 * VOCAB + 4, 2), starts[0]]:
             result = twins.sampler.step(device[:, columns], twins.sequences)
             assert_same(result, twins.oracle.step(host[:, columns], twins.expected))
+
+
+@pytest.mark.parametrize("rows", [3, 64, 65, 300])
+def test_rows_may_come_in_any_order_and_number(gpu_backend, place, rows):
+    all_params = [CHAT.replace(repetition_penalty=1.5, seed=seed) for seed in range(rows)]
+    with Twins({"backend": gpu_backend}, 40, all_params) as twins:
+        for turn, count in enumerate((rows, rows, 2, rows - 1, rows)):
+            order, logits = (
+                np.random.default_rng(turn).permutation(rows)[:count],
+                random_logits(turn, count, 40),
+            )
+            result = twins.sampler.step(place(logits), [twins.sequences[row] for row in order])
+            assert_same(result, twins.oracle.step(logits, [twins.expected[row] for row in order]))
+
+
+UPDATES = {
+    "temperature": ({"temperature": 0.3}, True),
+    "seed": ({"seed": 99}, True),
+    "penalty": ({"repetition_penalty": 3.0}, True),
+    "another route": ({"top_k": 0, "logprobs": 2}, True),
+    "window": ({"penalty_window": 2}, False),
+    "bias": ({"logit_bias": {3: 9.0}}, False),
+    "stop": ({"stop_token_ids": [3, 0]}, False),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_an_update_moves_a_history_only_if_its_counts_or_lists_change(gpu_backend, update):
+    changes, stays = UPDATES[update]
+    params = CHAT.replace(repetition_penalty=1.2, logit_bias={3: 1.0}, stop_token_ids=[3])
+    with Twins({"backend": gpu_backend}, VOCAB, [params] * 2) as twins:
+        for each in (params.replace(**changes), params):
+            twins.step()
+            block = twins.sequences[1]._entry.block
+            twins.sequences[1].update(each)
+            twins.expected[1].update(each)
+            twins.step()
+            assert (twins.sequences[1]._entry.block is block) == stays
+        twins.check()
+
+
+@pytest.mark.parametrize("logprobs", [None, 3, 256])
+@pytest.mark.parametrize("rows", [2, 40])
+def test_numpy_gives_the_same_fields_on_the_host(gpu_backend, place, logprobs, rows):
+    with Twins({"backend": gpu_backend}, VOCAB, [CHAT.replace(logprobs=logprobs)] * rows) as twins:
+        logits, drafts = twins.fresh_logits(2), [[1]] * rows
+        for call in (
+            lambda sampler, sequences, to: sampler.step(to(logits[:, 0].copy()), sequences),
+            lambda sampler, sequences, to: sampler.step(
+                to(logits[:, 1].copy()), sequences, return_probs=True
+            ),
+            lambda sampler, sequences, to: sampler.verify(to(logits), sequences, drafts),
+        ):
+            result, expected = (
+                call(twins.sampler, twins.sequences, place),
+                call(twins.oracle, twins.expected, np.array),
+            )
+            fields = result.numpy()
+            assert (type(fields), type(fields.status)) == (type(result), np.ndarray)
+            assert fields.tolist() == result.tolist() == expected.tolist()
+            assert_same(fields, expected)
