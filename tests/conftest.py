@@ -43,7 +43,7 @@ def needs_of(item):
 
 
 def pytest_ignore_collect(collection_path):
-    return (collection_path.name == "test_llama_cpp.py" and "llama_cpp" in lacking()) or None
+    return (collection_path.name.startswith("test_llama_cpp") and "llama_cpp" in lacking()) or None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -99,6 +99,7 @@ def run(args: argparse.Namespace) -> int:
         params,
         backend=device,
         plan=args.plan,
+        graph=None if model.device.type == "cuda" else False,  # only there is its absence worth a line
         vocab_size=min(len(tokenizer), model.config.get_text_config().vocab_size),
         max_new_tokens=args.max_tokens,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),

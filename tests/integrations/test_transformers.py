@@ -1,43 +1,34 @@
-"""`gpusample.integrations.transformers.generate`, on a tiny random model and on a real one."""
+"""`gpusample.integrations.transformers.generate`, on tiny random models."""
 
 import copy
 
 import pytest
 from conftest import require
-from models import SMOLLM2, require_model
 
 import gpusample as gs
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from gpusample.integrations.transformers import generate  # noqa: E402
+from tiny_models import (  # noqa: E402
+    EOS,
+    PAD,
+    PARAMS,
+    PROMPTS,
+    VOCABULARY,
+    WITH_LOGITS,
+    Collector,
+    assert_rows_replay,
+    padded,
+    tiny_model,
+)
 
-VOCABULARY, PAD, EOS = 300, 0, 1
-PROMPTS = [[5, 6, 7, 8, 9], [10, 11]]
-PARAMS = gs.SamplingParams(temperature=0.8, top_k=40, repetition_penalty=1.3, seed=7)
+from gpusample.integrations.transformers import generate  # noqa: E402
 
 
 @pytest.fixture(scope="module")
 def tiny():
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=32,
-        intermediate_size=64,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        initializer_range=0.3,
-        pad_token_id=PAD,
-        eos_token_id=EOS,
-    )
-    return transformers.LlamaForCausalLM(config).eval()
-
-
-def padded(prompts):
-    width = max(map(len, prompts))
-    ids = torch.tensor([[PAD] * (width - len(prompt)) + prompt for prompt in prompts])
-    return {"input_ids": ids, "attention_mask": (ids != PAD).long()}
+    return tiny_model()
 
 
 def run(model, params, prompts=PROMPTS, **kwargs):
@@ -45,26 +36,6 @@ def run(model, params, prompts=PROMPTS, **kwargs):
     inputs = padded(prompts)
     output = generate(model, params, **{"backend": "cpu", "max_new_tokens": 12, **inputs, **kwargs})
     return output[:, inputs["input_ids"].shape[1] :].tolist()
-
-
-def replay(logits, params, prompt):
-    with gs.Sampler(logits.shape[1], backend="cpu") as sampler:
-        sequence = sampler.add(params, prompt)
-        return [sampler.step(row, [sequence]).tolist()[0] for row in logits]
-
-
-def assert_rows_replay(output, all_params, prompts):
-    logits = torch.stack(output.logits, dim=1).cpu()
-    for row, (params, prompt) in enumerate(zip(all_params, prompts, strict=True)):
-        assert output.sequences[row, -logits.shape[1] :].tolist() == replay(logits[row], params, prompt)
-
-
-WITH_LOGITS = {
-    "max_new_tokens": 12,
-    "eos_token_id": None,
-    "return_dict_in_generate": True,
-    "output_logits": True,
-}
 
 
 def test_each_row_is_drawn_with_its_own_params_and_prompt(tiny, target):
@@ -165,17 +136,110 @@ def test_an_encoder_decoders_history_is_the_decoders():
     assert_rows_replay(output, [PARAMS] * 2, [[PAD]] * 2)
 
 
+def test_ids_may_be_positional(tiny):
+    ids = torch.tensor(PROMPTS[:1])
+    assert generate(tiny, PARAMS, ids, max_new_tokens=12)[:, 5:].tolist() == run(tiny, PARAMS, PROMPTS[:1])
+
+
+def test_set_seed_repeats_a_run_without_a_seed(tiny):
+    def seeded(seed):
+        transformers.set_seed(seed)
+        return run(tiny, PARAMS.replace(seed=None), PROMPTS[:1] * 2)
+
+    first, second = seeded(0)
+    assert first != second
+    assert seeded(0) == [first, second] != seeded(1)
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"dynatemp_range": 0.4}, {"dry_multiplier": 2, "xtc_probability": 0.5}], ids=str
+)
+def test_the_softmax_of_the_scores_is_what_was_drawn_from(tiny, changes):
+    params = PARAMS.replace(**changes)
+    output = generate(tiny, params, vocab_size=290, output_scores=True, **padded(PROMPTS), **WITH_LOGITS)
+    assert list(output)[:3] == ["sequences", "scores", "logits"]
+    with gs.Sampler(290, backend="cpu") as sampler:
+        sequences = [sampler.add(params, prompt) for prompt in PROMPTS]
+        for scores, logits in zip(output.scores, output.logits, strict=True):
+            expected = sampler.step(logits, sequences, return_probs=True).probs
+            torch.testing.assert_close(scores.softmax(-1), torch.nn.functional.pad(expected, (0, 10)))
+
+
+def test_logprobs_are_those_of_the_logits(tiny):
+    output = generate(tiny, PARAMS.replace(logprobs=3), backend="cpu", **padded(PROMPTS), **WITH_LOGITS)
+    expected = torch.stack(output.logits, dim=1).log_softmax(-1)
+    chosen = expected.gather(2, output.sequences[:, 5:, None])
+    torch.testing.assert_close(output.logprobs, chosen[..., 0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(output.top_logprobs, expected.topk(3).values, atol=1e-4, rtol=0)
+    assert output.top_ids.tolist() == expected.topk(3).indices.tolist()
+    assert output.ranks.tolist() == (expected >= chosen).sum(-1).tolist()
+
+
+@pytest.mark.parametrize("negative", [None, [[20, 21]], [[20, 21], [22, 23]]])
+def test_greedy_guidance_equals_transformers_own(tiny, negative):
+    given = {"negative_prompt_ids": torch.tensor(negative)} if negative else {}
+    expected = tiny.generate(**padded(PROMPTS), max_new_tokens=12, guidance_scale=3.0, **_per_row(given))
+    greedy = gs.SamplingParams(temperature=0)
+    assert (
+        run(tiny, greedy.replace(guidance_scale=3), **given) == expected[:, 5:].tolist() != run(tiny, greedy)
+    )
+
+
+def _per_row(arguments):
+    return {name: value.expand(len(PROMPTS), -1) for name, value in arguments.items()}
+
+
+@pytest.mark.parametrize("window", [None, 4], ids=["full", "sliding"])
+@pytest.mark.parametrize("drafter", ["itself", "another", "lookup"])
+def test_drafts_change_nothing_but_the_number_of_passes(drafter, window):
+    model = tiny_model("mistral", num_key_value_heads=1, sliding_window=window)
+    params = gs.SamplingParams(temperature=0.3, allowed_token_ids=range(20, 24), logprobs=1, seed=3)
+    drafting = {"prompt_lookup_num_tokens": 3}
+    if drafter != "lookup":
+        assistant = tiny_model(
+            "mistral", int(drafter == "another"), num_key_value_heads=1, sliding_window=None
+        )
+        assistant.generation_config.update(suppress_tokens=[*range(20), *range(24, VOCABULARY)])
+        assistant.generation_config.assistant_confidence_threshold = 0
+        drafting = {"assistant_model": assistant}
+    passes, outputs = [], []
+    model.register_forward_hook(lambda *_: passes.append(len(outputs)))
+    for more in ({}, drafting):
+        streamer = Collector()
+        arguments = WITH_LOGITS | {"max_new_tokens": 40, "output_scores": True, "streamer": streamer}
+        outputs.append(
+            (generate(model, params, **padded(PROMPTS[:1]), **arguments, **more), streamer.received)
+        )
+    (plain, plain_stream), (drafted, drafted_stream) = outputs
+    assert (drafted.sequences.tolist(), drafted_stream) == (plain.sequences.tolist(), plain_stream)
+    for name in ("logits", "scores", "logprobs"):
+        torch.testing.assert_close(drafted[name], plain[name], atol=1e-3, rtol=0)
+    assert drafted.past_key_values.get_seq_length() == plain.past_key_values.get_seq_length()
+    assert passes.count(1) < passes.count(0) == 40
+
+
+def test_a_criterion_ends_a_run_of_kept_drafts_where_it_ends_plain_decoding(tiny):
+    def at_eight(input_ids, scores):
+        return torch.tensor([input_ids.shape[1] == 8])
+
+    greedy, assistant = gs.SamplingParams(temperature=0), copy.deepcopy(tiny)
+    assistant.generation_config.assistant_confidence_threshold = 0
+    drafted = run(tiny, greedy, PROMPTS[:1], stopping_criteria=[at_eight], assistant_model=assistant)
+    assert drafted == [run(tiny, greedy, PROMPTS[:1])[0][:3]]
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
         ("num_beams", 2),
-        ("prompt_lookup_num_tokens", 3),
+        ("prompt_lookup_num_tokens", 3),  # with two prompts
+        ("graph", True),
+        ("graph", "no"),
         ("penalty_alpha", 0.6),
         ("custom_generate", print),
         ("cache_implementation", "paged"),
         ("negative_prompt_ids", torch.ones(1, 2)),
         ("watermarking_config", {"bias": 2}),
-        ("output_scores", True),
         ("temperature", 0.5),
         ("do_sample", False),
         ("min_new_tokens", 2),
@@ -187,7 +251,7 @@ def test_refused_arguments(tiny, name, value):
     assert caught.value.name == name
 
 
-def test_an_assistant_and_the_models_own_beams_are_refused(tiny):
+def test_an_assistant_for_two_prompts_and_the_models_own_beams_are_refused(tiny):
     with pytest.raises(gs.ParameterError, match="assistant_model"):
         run(tiny, PARAMS, assistant_model=tiny)
     model = copy.deepcopy(tiny)
@@ -201,7 +265,6 @@ def test_an_assistant_and_the_models_own_beams_are_refused(tiny):
     ("params", "name"),
     [
         (gs.SamplingParams(logprobs=0), "logprobs"),
-        (gs.SamplingParams(guidance_scale=2), "guidance_scale"),
         (gs.SamplingParams(logit_bias={VOCABULARY: 1}), "logit_bias"),
         ([PARAMS] * 3, "params"),
         ({"top_k": 5}, "params"),
@@ -240,39 +303,7 @@ def test_the_logits_stay_on_the_gpu(tiny, monkeypatch):
     inputs = {name: tensor.cuda() for name, tensor in padded(PROMPTS).items()}
     with monkeypatch.context() as patch, WatchDownloads():
         patch.setattr(gs.Sampler, "step", watched_step)
-        output = generate(model, PARAMS, **inputs, **WITH_LOGITS)
+        output = generate(model, PARAMS, graph=False, **inputs, **WITH_LOGITS)
     assert set(steps) == {("cuda", True, True)}
     assert 0 < max(downloads) < VOCABULARY  # the prompts come down, which shows that the watch works
     assert_rows_replay(output, [PARAMS] * 2, PROMPTS)
-
-
-@pytest.fixture(scope="module")
-def smollm2():
-    model = transformers.AutoModelForCausalLM.from_pretrained(require_model(SMOLLM2), dtype=torch.float32)
-    return model, transformers.AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left")
-
-
-@pytest.mark.long
-@pytest.mark.model
-def test_a_real_left_padded_batch_equals_its_rows_alone(smollm2):
-    model, tokenizer = smollm2
-
-    def complete(prompts):
-        inputs = tokenizer(prompts, padding=True, return_tensors="pt")
-        output = generate(model, PARAMS, backend="cpu", max_new_tokens=8, **inputs)
-        return tokenizer.batch_decode(output, skip_special_tokens=True)
-
-    prompts = ["Once upon a time, in a village by the sea, there lived", "Water is"]
-    texts = complete(prompts)
-    assert texts == [complete([prompt])[0] for prompt in prompts]
-    assert all(len(text) > len(prompt) + 8 for text, prompt in zip(texts, prompts, strict=True))
-
-
-@pytest.mark.model
-def test_a_real_stream_ends_at_a_stop_string(smollm2):
-    model, tokenizer = smollm2
-    streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=60)
-    inputs = tokenizer("1, 2, 3, 4,", return_tensors="pt")
-    options = {"streamer": streamer, "stop_strings": "7", "tokenizer": tokenizer, "max_new_tokens": 20}
-    generate(model, gs.SamplingParams(top_p=0.5, seed=7), backend="cpu", **inputs, **options)
-    assert "".join(streamer) == " 5, 6, 7"
