@@ -24,7 +24,7 @@ from .workloads import (
 )
 
 # In the order of the run: those with a must come first.
-SECTIONS = ("real", "wall", "memory", "cpu", "start", "cold", "equal", "generate", "normal", "vocab")
+SECTIONS = ("real", "wall", "memory", "cpu", "start", "cold", "equal", "normal", "vocab")
 BACKENDS = ("cuda", "vulkan", "cpu")
 
 
@@ -64,8 +64,6 @@ class Selection:
         elif name == "cold":
             yield from self._cross("cold", gpus, COLD_WORKLOADS, rows=[1], dtypes=["float32"])
             yield from self._cross("warm-up", gpus, ("chat",), rows=[1], dtypes=["float32"])
-        elif name == "generate":
-            yield from self._cross("generate", ["cuda"], ("chat",), rows=[1, 64], dtypes=["bfloat16"])
         elif name == "equal":
             yield from self._cross("gpu", gpus, pair, inputs="equal")
         elif name == "normal":

@@ -17,7 +17,6 @@ _MEASURES = {
     "start": "first token, kernels on disk",
     "cold": "first token, empty caches",
     "warm-up": "`warm_up()`, empty caches",
-    "generate": "`generate`, end to end",
 }
 
 _METHOD = """\
@@ -38,8 +37,6 @@ _METHOD = """\
 - Start-up is timed in a fresh process, from NumPy logits. With the kernels on disk, it runs from `import
   gpusample`, the vendor's library having started. With empty caches, chat runs from `import gpusample` and
   includes the vendor's start; nucleus, penalties and logprobs then follow in that process, each timed alone.
-- `generate` is chat on a bfloat16 model in eager mode: a prompt of 16 tokens and 24 new ones. The two
-  samplers take turns, and each figure is the median of five.
 """
 
 
@@ -155,7 +152,7 @@ def facts_of(results: Results) -> list[str]:
     facts += [
         f"An empty CUDA launch: {number(r.value)} µs" for r in results.records if r.route == "empty launch"
     ][:1]
-    return facts + ([f"Model: {about['model']}"] if "model" in about else [])
+    return facts
 
 
 def markdown(results: Results) -> str:

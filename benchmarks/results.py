@@ -20,7 +20,6 @@ UNITS = {
     "start": "s",
     "cold": "s",
     "warm-up": "CPU s",
-    "generate": "tokens/s",
 }
 
 
@@ -78,7 +77,7 @@ class Results:
         ours, peer = self.value(task), self.fastest_peer(task)
         if not ours or not peer or not peer.value:
             return None
-        return ours / peer.value if task.measure == "generate" else peer.value / ours
+        return peer.value / ours
 
     def errors(self) -> list[Record]:
         return [record for record in self.records if record.error]

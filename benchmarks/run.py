@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
 import gc
 import os
 import platform
-import statistics
 import subprocess
 import sys
 import time
@@ -15,7 +13,6 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +26,6 @@ from .workloads import BASIC, ROWS
 
 _ROOT = Path(__file__).parent.parent
 _COMPILE_SECONDS = 120
-_TURNS = 5
 
 
 def measure_ours(task: Task) -> float:
@@ -99,7 +95,7 @@ class Run:
         for task in tasks:
             if time.monotonic() > deadline:
                 break
-            (self._generate if task.measure == "generate" else self._task)(task)
+            self._task(task)
             about["not_run"] -= 1
             if time.monotonic() > saved + 1:
                 self._save()
@@ -119,25 +115,6 @@ class Run:
         elif self._has_peers(task):
             for peer in self.peers:
                 self._peer(task, peer)
-
-    def _generate(self, task: Task) -> None:
-        """The samplers take turns, since the host's speed drifts by more than they differ."""
-        samplers = {OURS: beside_transformers.generate_ours}
-        if self.with_peers:
-            samplers["transformers"] = beside_transformers.generate_transformers
-        rates: dict[str, list[float]] = {who: [] for who in samplers}
-        start = time.perf_counter()
-        for _ in range(1 + _TURNS):
-            for who in list(rates):
-                try:
-                    rates[who].append(samplers[who](task.cell))
-                except Exception as error:
-                    self.results.add(Record(task, who, "", None, self._log(f"{who}: {task}", error)))
-                    del rates[who]
-        seconds = round((time.perf_counter() - start) / len(samplers), 3)
-        for who, (_warm_up, *turns) in rates.items():
-            self.results.add(Record(task, who, "", round(statistics.median(turns), 3), None, seconds))
-            self.results.about["model"] = beside_transformers.load_model()[1]
 
     def _has_peers(self, task: Task) -> bool:
         # Other batch sizes are there only as baselines for verify.
@@ -188,9 +165,6 @@ class Run:
                 pool.submit(
                     subprocess.run, command, cwd=_ROOT, stdout=log, stderr=log, timeout=_COMPILE_SECONDS
                 )
-            if any(task.measure == "generate" for task in tasks):
-                with contextlib.suppress(Exception):  # its task will report that
-                    import_module("transformers.models.llama.modeling_llama")
         self.results.about["warm_up_seconds"] = round(time.monotonic() - start, 1)
 
 

@@ -126,6 +126,7 @@ def test_64_replays_equal_64_plain_steps(kit, twins, dtype):
         expected = twins.oracle.step(values, twins.expected, mask=allowed, return_probs=True)
         assert result.tolist() == expected.tolist()
         assert_same(result, expected)
+        assert_same(result.numpy(), expected)
     batch.close()
     twins.check()
 

@@ -13,8 +13,9 @@ import gpusample as gs
 torch = pytest.importorskip("torch")
 pytest.importorskip("matplotlib")
 
-from benchmarks import cuda, graphs, inputs, peers, report, run, vulkan  # noqa: E402
+from benchmarks import cuda, graphs, inputs, peers, report, run, server_step, vulkan  # noqa: E402
 from benchmarks.__main__ import main  # noqa: E402
+from benchmarks.engines import transformers as transformers_engine  # noqa: E402
 from benchmarks.grid import Selection  # noqa: E402
 from benchmarks.results import FLOOR, OURS, Record, Results, Task  # noqa: E402
 from benchmarks.rig import Rig, WrongTokensError  # noqa: E402
@@ -147,16 +148,26 @@ def test_a_cell_that_raises_is_recorded_and_the_run_goes_on(tmp_path, monkeypatc
     assert results.speedup(nucleus) > 0
 
 
-@pytest.mark.parametrize("with_peers", [False, True])
-def test_generate_blames_the_sampler_that_failed(tmp_path, monkeypatch, with_peers):
-    rates = iter([1000, 5, 1, 3, 2, 4])
-    monkeypatch.setattr(run.beside_transformers, "generate_ours", lambda cell: next(rates))
-    monkeypatch.setattr(run.beside_transformers, "generate_transformers", lambda cell: 1 / 0)
-    monkeypatch.setattr(run.beside_transformers, "load_model", lambda: (None, "none"))
-    task, results = Task("generate", "cpu", Cell("chat", 1)), empty_results()
-    run.Run(results, tmp_path, with_peers).all([task], deadline=float("inf"))
-    assert results.value(task) == 3
-    assert [record.who for record in results.errors()] == ["transformers"] * with_peers
+@pytest.mark.parametrize(
+    "case", [*server_step.CASES["cuda"], *server_step.CASES["vulkan"]], ids=lambda case: case.title
+)
+def test_a_servers_step_is_timed_and_judged(case, monkeypatch):
+    monkeypatch.setattr(server_step, "PROMPT", 70)
+    monkeypatch.setattr(server_step, "LONG_PROMPT", 200)
+    case = case._replace(times=case.times and 1e-9, plus=case.plus and 1e-9)
+    *_, line = server_step.table("cpu", (case,), SMALL, calls=1)
+    assert line.startswith(f"| {case.title} | {case.rows} | ")
+    assert line.endswith("| missed |")
+
+
+def test_generate_is_timed_both_ways():
+    sizes = {"vocab_size": 300, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    model = transformers_engine.random_model(transformers_engine.QWEN3_0_6B | sizes)
+    arguments = ["--ways", "stock", "eager", "--rows", "2", "--prompt", "4", "--tokens", "3", "--turns", "1"]
+    _, _, stock, eager = transformers_engine.table(model, transformers_engine.parser().parse_args(arguments))
+    assert stock.startswith("| transformers | 2 | ")
+    assert eager.startswith("| `patch`, with `graph=False` | 2 | ")
+    assert "generate" not in vars(model)
 
 
 def test_borrowed_peers_are_labelled(tmp_path):
