@@ -33,7 +33,8 @@ class Output:
         return Output(self.fields, NUMPY, self.words, self.expanded)
 
     def field(self, start: int, shape: tuple[int, ...], floats: bool = False) -> Any:
-        words = self.words[start : start + math.prod(shape)].reshape(shape).copy()
+        words = self.words[start : start + math.prod(shape)].copy()
+        words = words.reshape(shape) if shape[1:] else words
         return self.library.from_numpy(words.view(np.float32) if floats else words)
 
     def rows(self) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import threading
 import warnings
@@ -65,13 +66,18 @@ def _side_stream(device: torch.device) -> Any:
 
 def _captured(work: Callable[[], object]) -> Any:
     graph, pool = _cuda.CUDAGraph(), _cuda.graph_pool_handle()
-    graph.capture_begin(pool, capture_error_mode="thread_local")
+    collecting = gc.isenabled()
+    gc.disable()  # freeing an old graph or sampler would break the capture
     try:
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         work()
+        graph.capture_end()
     except BaseException:
         _abandon(graph, pool)
         raise
-    graph.capture_end()
+    finally:
+        if collecting:
+            gc.enable()
     return graph
 
 
@@ -83,7 +89,9 @@ def _abandon(graph: Any, pool: Any) -> None:
             # CUDA gave up, so PyTorch's allocator and generator think that the capture goes on.
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(_cuda.current_device(), pool)
-            _captured(lambda: None)
+            empty = _cuda.CUDAGraph()
+            empty.capture_begin(capture_error_mode="thread_local")
+            empty.capture_end()
 
 
 def record(step: Callable[[], object], device: torch.device) -> Recorded:
