@@ -56,6 +56,10 @@ class Queue(ABC):
     @abstractmethod
     def allocate(self, words: int) -> Buffer: ...
 
+    def allocate_written(self, words: int) -> Buffer:
+        """A buffer that `write` often changes."""
+        return self.allocate(words)
+
     @abstractmethod
     def allocate_stage(self, words: int) -> Buffer:
         """A buffer for `stage`."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
 from ..inputs.array_libraries import NUMPY, Library
+
+_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 
 
 class Output:
@@ -33,9 +34,8 @@ class Output:
         return Output(self.fields, NUMPY, self.words, self.expanded)
 
     def field(self, start: int, shape: tuple[int, ...], floats: bool = False) -> Any:
-        words = self.words[start : start + math.prod(shape)].copy()
-        words = words.reshape(shape) if shape[1:] else words
-        return self.library.from_numpy(words.view(np.float32) if floats else words)
+        view = np.ndarray(shape, _FLOAT32 if floats else _INT32, self.words, 4 * start)
+        return self.library.from_numpy(view.copy())
 
     def rows(self) -> Any:
         return None if self.expanded is None else self.library.from_numpy(self.expanded)

@@ -44,8 +44,10 @@ def steady(server: Server) -> Step:
 
 
 def status(server: Server) -> Step:
+    step, logits, sequences = server.sampler.step, server.logits, server.sequences
+
     def call() -> object:
-        result = server.sampler.step(server.logits(), server.sequences)
+        result = step(logits(), sequences)
         return result.tolist(), result.numpy().status.tolist()
 
     return call

@@ -11,7 +11,7 @@ import numpy as np
 
 from .backends.base import Device
 from .engine import dispatch
-from .engine.ledger import Entry, Group
+from .engine.ledger import NO_HISTORY, Entry, Group
 from .engine.runtime import PLANS, Runtime
 from .errors import ParameterError
 from .inputs import values
@@ -22,7 +22,8 @@ from .result import Result
 from .sequence import checked_params
 
 Params = SamplingParams | Iterable[SamplingParams] | None
-_NEUTRAL = SamplingParams()
+_NEUTRAL, _NOBODYS = SamplingParams(), SamplingParams(seed=0)
+_KEPT_ROWS = 4  # more are placed faster together than rewritten one by one
 _LAST_POSITION = 2**32 - 1
 _KEPT_BYTES = 32 << 20  # nobody can trim these runtimes, so a larger call gives its memory back
 
@@ -32,20 +33,45 @@ def _runtime(device: Device, vocabulary: TokenRange, plan: str) -> Runtime:
     return Runtime(vocabulary, device, plan)
 
 
-def _entries(params: Params, position: Any, rows: int, vocabulary: TokenRange) -> list[Entry]:
-    if not isinstance(params, SamplingParams | dict) and isinstance(params, Iterable):
-        all_params = [checked_params(each, vocabulary) for each in islice(params, rows + 1)]
-        if len(all_params) != rows:
-            sets = max(len(all_params), values.length_of(params))
-            raise ParameterError("params", f"params lists {sets} sets for {rows} rows of logits")
-    else:
-        all_params = [checked_params(_NEUTRAL if params is None else params, vocabulary)] * rows
+def _all_params(params: Params, rows: int, vocabulary: TokenRange) -> list[SamplingParams]:
+    if isinstance(params, SamplingParams | dict) or not isinstance(params, Iterable):
+        return [checked_params(_NEUTRAL if params is None else params, vocabulary)] * rows
+    all_params = [checked_params(each, vocabulary) for each in islice(params, rows + 1)]
+    if len(all_params) != rows:
+        sets = max(len(all_params), values.length_of(params))
+        raise ParameterError("params", f"params lists {sets} sets for {rows} rows of logits")
+    return all_params
+
+
+def _positions(position: Any, rows: int) -> list[int]:
     if type(position) is int and 0 <= position <= _LAST_POSITION:
-        return [Entry.at_position(each, position) for each in all_params]
+        return [position] * rows
     positions = read_on_host("position", position, max(rows, 1), (0, _LAST_POSITION))
     if positions.shape not in ((), (rows,)):
         raise positions.refusal(f"is neither one number nor one for each of {rows} rows")
-    return list(map(Entry.at_position, all_params, np.broadcast_to(positions.data[0], rows).tolist()))
+    return list(np.broadcast_to(positions.data[0], rows).tolist())
+
+
+def _seat(runtime: Runtime, all_params: list[SamplingParams], positions: list[int]) -> Group:
+    """Takes the rows that the last call left, if they are as many. Their blocks need only new records."""
+    entries = runtime.ledger.entries
+    if len(entries) != len(all_params):
+        runtime.release(*entries)
+        entries.update([Entry(_NEUTRAL, 0, NO_HISTORY, 0) for _ in all_params])
+    rows = list(entries)
+    for entry, params, position in zip(rows, all_params, positions, strict=True):
+        entry.stand_at(params, position)
+    return Group(rows)
+
+
+def _vacate(runtime: Runtime) -> None:
+    entries = runtime.ledger.entries
+    if len(entries) > _KEPT_ROWS:
+        runtime.release(*entries)
+    for entry in entries:
+        entry.stand_at(_NOBODYS, 0)  # the caller's parameters must not be kept alive
+    if runtime.engine.device_bytes() > _KEPT_BYTES:
+        runtime.engine.suspend()
 
 
 def _draw(
@@ -66,20 +92,16 @@ def _draw(
     vocabulary = TokenRange.checked(matrix.width if vocab_size is None else vocab_size, vocab_start)
     call = draw_call(matrix, matrix.rows, vocabulary.size, mask, unconditional)
     call.append, call.room, call.expansion = False, 0, expansion
-    group = Group(_entries(params, position, matrix.rows, vocabulary))
+    all_params, positions = _all_params(params, matrix.rows, vocabulary), _positions(position, matrix.rows)
     runtime = _runtime(
         dispatch.device_for(backend, matrix.library), vocabulary, values.choice("plan", plan, PLANS)
     )
     with runtime.lock:
-        engine = runtime.enter()
-        # Whatever an interrupted call left goes with this one's rows.
-        runtime.ledger.entries.update(group.entries)
+        runtime.enter()
         try:
-            return Result(runtime.draw(call, group))
+            return Result(runtime.draw(call, _seat(runtime, all_params, positions)))
         finally:
-            runtime.release(*runtime.ledger.entries)
-            if engine.device_bytes() > _KEPT_BYTES:
-                engine.suspend()
+            _vacate(runtime)
 
 
 def sample(

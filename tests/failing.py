@@ -31,9 +31,11 @@ def allocations(gpu_backend, monkeypatch):
     if gpu_backend == "vulkan":
         spares = gs.get_device("vulkan")._manager.spares
         monkeypatch.setattr(spares, "take", lambda kind, words: None)
-        manager = importlib.import_module("kp").Manager
+        kp = importlib.import_module("kp")
         message = "allocateMemory failed: ErrorOutOfDeviceMemory"
-        return Fault(monkeypatch.setattr, lambda: RuntimeError(message), manager, "tensor", "tensor_t")
+        fault = Fault(monkeypatch.setattr, lambda: RuntimeError(message), kp.Manager, "tensor", "tensor_t")
+        monkeypatch.setattr(kp, "mapped_device_tensor", fault.wrap(kp.mapped_device_tensor))
+        return fault
     cuda = importlib.import_module("cupy").cuda
     out_of_memory = 2
     fault = Fault(monkeypatch.setattr, lambda: cuda.runtime.CUDARuntimeError(out_of_memory), cuda, "Memory")

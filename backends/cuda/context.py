@@ -24,6 +24,8 @@ class Context:
         self.library = ctypes.CDLL(_DRIVER)
         pointer, size = ctypes.c_void_p, ctypes.c_size_t
         self.library.cuStreamQuery.argtypes = [pointer]
+        self.library.cuEventQuery.argtypes = [pointer]
+        self.library.cuEventRecord.argtypes = [pointer, pointer]
         self.library.cuMemcpyHtoDAsync_v2.argtypes = [pointer, pointer, size, pointer]
         self.library.cuMemcpyDtoHAsync_v2.argtypes = [pointer, pointer, size, pointer]
         ordinal, handle = ctypes.c_int(), ctypes.c_void_p()

@@ -21,6 +21,7 @@ from .results import DeviceOutput
 
 _SLAB_WORDS = 1 << 12
 _UPLOAD_WORDS = 1 << 22
+_LEAST_PART, _MOST_PARTS = 1 << 18, 8  # of an upload; the first in bytes
 _MOST_MIRRORED = 1 << 14  # words of a result; of a larger one, only the head is
 _MOST_UPLOADS = 64  # in flight; then the host waits for the oldest
 _PER_THREAD_STREAM = 2
@@ -203,26 +204,28 @@ class CudaQueue(Queue):
         if size <= 4 * SMALL_WRITE:  # the driver buffers so few itself, if they are not pinned
             context.enqueue(send, address, array.tobytes(), size, stream)
             return
-        with context.active():
-            allocation, event = upload = self._idle_upload(-(-size // 4))
-            np.ndarray(array.shape, array.dtype, allocation.words)[...] = array
-            context.check(send(address, allocation.address, size, stream))
-            self._runtime.eventRecord(event.ptr, stream)
-            self._uploads.append(upload)
+        allocation, event = upload = self._idle_upload(-(-size // 4))
+        pinned, row_bytes = np.ndarray(array.shape, array.dtype, allocation.words), size // len(array)
+        rows = -(-len(array) // min(_MOST_PARTS, max(1, size // _LEAST_PART)))
+        for first in range(0, len(array), rows):  # one part travels while the next is copied
+            part, at = array[first : first + rows], first * row_bytes
+            pinned[first : first + rows] = part
+            context.enqueue(send, address + at, allocation.address + at, part.nbytes, stream)
+        context.enqueue(context.library.cuEventRecord, event.ptr, stream)
+        self._uploads.append(upload)
 
     def _idle_upload(self, words: int) -> tuple[Allocation, Any]:
         """Pinned memory that no copy still reads, and the event that will say when the next one has."""
-        done = [upload for upload in self._uploads[:4] if upload[1].done]
-        upload = next((upload for upload in done if len(upload[0].words) >= words), None)
-        if upload or len(self._uploads) >= _MOST_UPLOADS or len(done) == 4:
-            spent = upload or self._uploads[0]
-            spent[1].synchronize()
-            self._uploads.remove(spent)
-            upload = spent if len(spent[0].words) >= words else None
-        if upload is None:
-            size = transfer_size(words, 1024, _UPLOAD_WORDS)
-            upload = (
-                Allocation(self._context, size, host=True),
-                self._context.cupy.cuda.Event(disable_timing=True),
-            )
-        return upload
+        uploads, context, done = self._uploads, self._context, 0
+        for index, (allocation, event) in enumerate(uploads[:4]):
+            if context.library.cuEventQuery(event.ptr) == 0:
+                if len(allocation.words) >= words:
+                    return uploads.pop(index)
+                done += 1
+        with context.active():
+            if done == 4 or len(uploads) >= _MOST_UPLOADS:
+                uploads[0][1].synchronize()
+                if len((spent := uploads.pop(0))[0].words) >= words:
+                    return spent
+            allocation = Allocation(context, transfer_size(words, 1024, _UPLOAD_WORDS), host=True)
+            return allocation, context.cupy.cuda.Event(disable_timing=True)

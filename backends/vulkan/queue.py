@@ -23,6 +23,7 @@ _COPY_SLOTS = {"copied_from": 0, "copied_to": 1, "copy_order": 2}
 _COPY_GROUPS = 128
 _TRANSFER_WORDS = 1 << 22
 _DIRECT_WORDS = 1 << 8  # kernels read an input this small straight from host memory
+_MOST_MAPPED_STATE = 1 << 22  # words. Such memory may be scarce, and logits gain more from it.
 _MOST_RECORDINGS = 128
 
 
@@ -73,6 +74,14 @@ class VulkanQueue(Queue):
         storage = self._tensor("storage", words)
         return self._watched(Buffer(storage.tensor, words), storage)
 
+    def allocate_written(self, words: int) -> Buffer:
+        mapped = self._tensor("mapped", words) if words <= _MOST_MAPPED_STATE else None
+        if mapped is None or mapped.tensor is None:
+            return self.allocate(words)
+        return self._watched(
+            Buffer(mapped.tensor, words, _Mapped(mapped.tensor, mapped.tensor.data())), mapped
+        )
+
     def allocate_stage(self, words: int) -> Buffer:
         manager = self._manager
         host = None if manager.shares_memory else self._tensor("mapped", words)
@@ -99,6 +108,9 @@ class VulkanQueue(Queue):
 
     def write(self, buffer: Buffer, start: int, words: Any) -> None:
         self._manager.check_alive()
+        if isinstance(buffer.owner, _Mapped):
+            buffer.owner.words[start : start + len(words)] = words
+            return
         for done in range(0, len(words), _TRANSFER_WORDS):
             part = words[done : done + _TRANSFER_WORDS]
             upload = self.landing("upload", len(part))

@@ -18,6 +18,10 @@ NO_HISTORY = np.zeros(0, np.int32)
 _NEEDS = attrgetter("needs")
 
 
+def _or_random(seed: int | None) -> int:
+    return int.from_bytes(os.urandom(8)) if seed is None else seed
+
+
 class Entry:
     """One sequence. While it has a `block` on a device, that holds its history, and the one here is empty."""
 
@@ -25,7 +29,7 @@ class Entry:
 
     def __init__(self, settings: Settings, seed: int | None, history: Any, prompt_length: int) -> None:
         self.settings, self.needs = settings, needs_of(settings)
-        self.seed = int.from_bytes(os.urandom(8)) if seed is None else seed
+        self.seed = _or_random(seed)
         self.history = history  # int32; replaced, never written to
         self.prompt_length = prompt_length
         self.pin: Pin | None = None  # the batch that it is in, at `row`
@@ -33,12 +37,12 @@ class Entry:
         self.stateless = False
         self.block: Any = None
 
-    @classmethod
-    def at_position(cls, settings: Settings, position: int) -> Entry:
-        """A row of `sample`. Its position, the history's length less the prompt's, needs no tokens."""
-        entry = cls(settings, settings.seed, NO_HISTORY, -position)
-        entry.stateless = True
-        return entry
+    def stand_at(self, settings: Settings, position: int) -> None:
+        """Makes it a row of `sample`. A position is the history's length less the prompt's: no tokens."""
+        if self.block:
+            self.block.settings = None
+        self.settings, self.needs, self.seed = settings, needs_of(settings), _or_random(settings.seed)
+        self.prompt_length, self.stateless = -position, True
 
     @property
     def longest(self) -> int:

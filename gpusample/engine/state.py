@@ -131,7 +131,7 @@ class State:
 
     def grown(self, words: int) -> Buffer:
         """A larger buffer with the same contents."""
-        buffer = self._queue.allocate(words)
+        buffer = self._queue.allocate_written(words)
         if self.buffer:
             self._queue.copy(buffer, 0, self.buffer, 0, self._space()[0])
         else:

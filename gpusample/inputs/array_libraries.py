@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import struct
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 
 _PLAIN = {int, float, list, tuple}
+_LONG_LIST = 100
 # A matrix's data, its address, its row stride, and how many bytes it lies past a multiple of 16.
 Location = tuple[Any, Any, int, int | None]
 
@@ -33,6 +36,18 @@ def _refuse_what_numpy_would_misread(value: Any) -> None:
         raise ValueError("it holds bools among its numbers")
 
 
+def _as_array(value: Any) -> Any:
+    if type(value) is list and len(value) > _LONG_LIST and type(value[0]) is int:
+        with suppress(struct.error):  # a prompt. NumPy takes five times as long, most of it to find the type.
+            integers = np.frombuffer(struct.pack(f"{len(value)}q", *value), np.int64)
+            _refuse_what_numpy_would_misread(
+                [0, *map(value.__getitem__, np.flatnonzero(integers <= 1).tolist())]
+            )
+            return integers
+    _refuse_what_numpy_would_misread(value)
+    return np.asarray(value)
+
+
 class Library:
     """NumPy. The other libraries say where they differ."""
 
@@ -43,8 +58,7 @@ class Library:
         if type(value) is not np.ndarray:
             if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
                 return np.from_dlpack(value)
-            _refuse_what_numpy_would_misread(value)
-            value = np.asarray(value)
+            value = _as_array(value)
         return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
 
     def dtype(self, array: Any) -> str:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,11 +87,10 @@ def _basis(settings: Settings, vocabulary: TokenRange) -> Basis:
         _bitmap(settings.allowed_token_ids, vocabulary) if settings.allowed_token_ids else (),
         [word for token, bits in entries.items() for word in (token - vocabulary.start, bits)],
     )
-    lengths, places, lists = tuple(map(len, parts)), [], b""
-    for part, length in zip(parts, lengths, strict=True):
-        places.append(length and RECORD_WORDS + len(lists) // 4)
-        if length:
-            lists += np.array(part, np.uint32).tobytes() + bytes(-length % 4 * 4)
+    lengths, places, lists = tuple(map(len, parts)), [0] * len(parts), b""
+    for index in compress(range(len(parts)), lengths):
+        places[index] = RECORD_WORDS + len(lists) // 4
+        lists += np.array(parts[index], np.uint32).tobytes() + bytes(-lengths[index] % 4 * 4)
     words = _OF_THE_LISTS.pack(*places, len(entries), RECORD_WORDS + len(lists) // 4)
     return Basis(vocabulary, words, lists, lengths, len(entries), operands["penalty_window"])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
 
 from ..errors import ParameterError
@@ -23,7 +23,7 @@ _LEAST_BAD_WORDS = 1024  # a batch that allows any has room for this many
 _MOST_KINDS = 1024
 
 
-class Route(Enum):
+class Route(IntEnum):
     """The kernel that should draw a row. Whatever a shortcut cannot finish, the general kernel does."""
 
     FEW = auto()  # bounded, in its smallest variant

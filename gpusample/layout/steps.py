@@ -1,8 +1,10 @@
 """A row's stages as the words that templates/lib/queries/steps runs: a function's number and its request."""
 
+from functools import lru_cache
+
 from ..rules.filters import FILTERS, min_p, temperature, top_k, top_p, xtc
 from ..rules.recipe import Recipe
-from ..rules.stages import FIRST, Ask, Step
+from ..rules.stages import FIRST, Ask, Stage, Step
 
 FUNCTION_BITS = 0xFF
 ENDS_STAGE = 1 << 24
@@ -27,20 +29,25 @@ FINDING_THE_BEST = _words([Step(asks=Ask.ENDS), Step("keep_measured")])
 MOST_STEPS = sum(max(len(stage.steps) for stage in each.stages) for each in FILTERS.values()) + 2
 
 
-def step_words(recipe: Recipe) -> list[int]:
-    min_keep = recipe.operands["min_keep"]
-    return [
-        *(word for stage in recipe.stages for word in _words(stage.steps_for(min_keep))),
-        FINAL_TOTAL,
-        DRAWS,
-    ]
+def step_words(recipe: Recipe) -> tuple[int, ...]:
+    return _step_words(recipe.stages, min(recipe.operands["min_keep"], 2))
 
 
 def usual_stages(recipe: Recipe) -> int:
     """A bit for each place in USUAL_ORDER that the stages take; 0 if they do not fit."""
-    left, bits = list(recipe.stages), 0
+    return 0 if recipe.operands["min_keep"] > 1 else _usual_places(recipe.stages)
+
+
+@lru_cache(maxsize=256)
+def _step_words(stages: tuple[Stage, ...], min_keep: int) -> tuple[int, ...]:
+    return *(word for stage in stages for word in _words(stage.steps_for(min_keep))), FINAL_TOTAL, DRAWS
+
+
+@lru_cache(maxsize=256)
+def _usual_places(stages: tuple[Stage, ...]) -> int:
+    left, bits = list(stages), 0
     for place, stage in enumerate(USUAL_ORDER):
         if left[:1] == [stage]:
             del left[0]
             bits |= 1 << place
-    return 0 if left or recipe.operands["min_keep"] > 1 else bits
+    return 0 if left else bits

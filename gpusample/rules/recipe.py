@@ -1,6 +1,7 @@
 """What some settings come to: the rules in use, the stages in order, and their operands."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from .declared import OPERANDS
@@ -8,7 +9,7 @@ from .filters import FILTERS, temperature
 from .score_rule import ScoreRule
 from .scoring import SCORE_RULES
 from .settings import Settings, derived, stage_order
-from .stages import FIRST, Stage
+from .stages import FIRST, Filter, Stage
 
 _NEUTRAL = Settings()
 # A score rule that is not in use has operands of 0, and so an empty window.
@@ -23,17 +24,10 @@ class Recipe:
     scoring: frozenset[str]  # the fields that switch those rules on
     stages: tuple[Stage, ...]  # those that can change anything
     operands: dict[str, Any]
-
-    @property
-    def filters(self) -> tuple[Stage, ...]:
-        """The stages that look at the tokens."""
-        return tuple(stage for stage in self.stages if stage is not temperature.FIXED)
-
-    @property
-    def first_count(self) -> int:
-        """The most tokens that the first filter keeps, ties aside, if it is one that counts; else 0."""
-        first = next(iter(self.filters), None)
-        return int(first.at_most(self.operands)) if first and first.at_most else 0
+    filters: tuple[Stage, ...]  # the stages that look at the tokens
+    first_count: (
+        int  # the most tokens that the first filter keeps, ties aside, if it is one that counts; else 0
+    )
 
 
 def _until_first(stages: list[Stage]) -> list[Stage]:
@@ -47,16 +41,26 @@ def _until_first(stages: list[Stage]) -> list[Stage]:
 
 
 def _derive(settings: Settings) -> Recipe:
-    chosen = {
-        FILTERS[name]: stage for name in stage_order(settings) if (stage := FILTERS[name].choose(settings))
-    }
-    switches = {rule: [name for name, on in rule.in_use(settings).items() if on] for rule in SCORE_RULES}
-    rules = tuple(rule for rule, names in switches.items() if names)
     operands = _IDLE_OPERANDS | {"min_keep": OPERANDS["min_keep"].compute(settings)}
-    for declared in (*(each.operands for each in chosen), *(rule.operands for rule in rules)):
-        operands.update((name, operand.compute(settings)) for name, operand in declared.items())
-    scoring = frozenset(name for names in switches.values() for name in names)
-    return Recipe(rules, scoring, tuple(_until_first(list(chosen.values()))), operands)
+    chosen, rules = [], []
+    scoring: list[str] = []
+    used: list[Filter | ScoreRule] = []
+    for each in map(FILTERS.__getitem__, stage_order(settings)):
+        if stage := each.choose(settings):
+            chosen.append(stage)
+            used.append(each)
+    for rule in SCORE_RULES:
+        switches = rule.in_use(settings)
+        if any(switches.values()):
+            rules.append(rule)
+            scoring += compress(switches, switches.values())
+    for declared in (*used, *rules):
+        for name, operand in declared.operands.items():
+            operands[name] = operand.compute(settings)
+    stages = tuple(_until_first(chosen))
+    filters = tuple([stage for stage in stages if stage is not temperature.FIXED])
+    first_count = int(filters[0].at_most(operands)) if filters and filters[0].at_most else 0
+    return Recipe(tuple(rules), frozenset(scoring), stages, operands, filters, first_count)
 
 
 def recipe_of(settings: Settings) -> Recipe:

@@ -85,11 +85,13 @@ def check_names(names: Iterable[object]) -> None:
 
 def stage_order(settings: Settings) -> tuple[str, ...]:
     """Every filter, in the order it runs: those that `order` names, then the rest in default order."""
-    return (*settings.order, *(name for name in FILTERS if name not in settings.order))
+    return tuple(dict.fromkeys((*settings.order, *FILTERS)))
 
 
 def check_vocabulary(settings: Settings, vocab_start: int, vocab_size: int) -> None:
     """Refuses a biased or allowed id outside the vocabulary. Other ids there are legal and match nothing."""
+    if not (settings.logit_bias or settings.allowed_token_ids):
+        return
     end = vocab_start + vocab_size
     for name, ids in (("logit_bias", settings.logit_bias), ("allowed_token_ids", settings.allowed_token_ids)):
         for token in (min(ids), max(ids)) if ids else ():

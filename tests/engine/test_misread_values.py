@@ -132,3 +132,13 @@ def test_tensors_that_hold_no_readable_values_are_refused(opened):
         sampler.add(CHAT, torch.zeros(2, dtype=torch.int64, device="meta"))
     with refused("stop_token_ids"):
         SamplingParams(stop_token_ids=torch.zeros(2, dtype=torch.int64, device="meta"))
+
+
+@pytest.mark.parametrize("member", [True, np.False_, 1.5, 2**63, -1, "7", None, [7]], ids=repr)
+def test_a_long_prompt_is_checked_like_a_short_one(member):
+    with gs.Sampler(40, backend="cpu") as sampler:
+        for length in (3, 3000):
+            with refused("prompt"):
+                sampler.add(gs.SamplingParams(), [5] * length + [member, 0])
+        ids = [0, 1, np.int16(7), 2**31 - 1] * 100
+        assert sampler.add(gs.SamplingParams(), tokens=ids).tokens == ids

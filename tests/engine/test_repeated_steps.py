@@ -8,6 +8,7 @@ import pytest
 from conftest import require
 from support import CHAT, MIXED, Twins, assert_same, kompute_tensor, on_device, random_logits, refused
 
+import gpusample as gs
 from gpusample.engine.workspace import Workspace
 
 VOCAB = 203
@@ -162,3 +163,12 @@ def test_numpy_gives_the_same_fields_on_the_host(gpu_backend, place, logprobs, r
             assert (type(fields), type(fields.status)) == (type(result), np.ndarray)
             assert fields.tolist() == result.tolist() == expected.tolist()
             assert_same(fields, expected)
+
+
+def test_a_stateless_call_inherits_nothing_from_the_last(gpu_backend):
+    biased = CHAT.replace(logit_bias={3: 9.0}, min_tokens=2, stop_token_ids=[3])
+    for turn, params in enumerate([CHAT, CHAT, biased, biased, biased.replace(seed=5), *MIXED, CHAT]):
+        logits, position = random_logits(0, 2, VOCAB), [turn % 3, 1]
+        assert_same(
+            *(gs.sample(logits, params, position=position, backend=each) for each in (gpu_backend, "cpu"))
+        )

@@ -294,8 +294,8 @@ def test_the_logits_stay_on_the_gpu(tiny, monkeypatch):
 
     step = gs.Sampler.step
 
-    def watched_step(sampler, logits, sequences):
-        result = step(sampler, logits, sequences)
+    def watched_step(sampler, logits, sequences, **more):
+        result = step(sampler, logits, sequences, **more)
         steps.append((sampler.device.backend, logits.is_cuda, result.tokens.is_cuda))
         return result
 
