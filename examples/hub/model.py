@@ -3,12 +3,34 @@
 from typing import Any, cast
 
 import jinja2
-import llguidance
 import llguidance.hf
 import torch
 import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 import gpusample as gs
+
+# In these, a token meets earlier ones only in plain attention over the KV cache, which `_attend` relies on.
+BATCHED_TYPES = ("gemma3_text", "granite", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
+MAX_CHARACTERS_PER_TOKEN = 16  # prose has about 4; this refuses a huge prompt without tokenizing it
+
+
+def _attend(
+    module: Any, query: Any, key: Any, value: Any, mask: Any, row_caches: Any = None, **options: Any
+) -> Any:
+    """Attention in which each row has its own KV cache, so that joining or leaving copies nothing."""
+    if row_caches is None:
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    output = torch.zeros_like(query.transpose(1, 2))  # idle rows have no cache
+    for row, cache in enumerate(row_caches):
+        keys, values = cache.update(key[row, None], value[row, None], module.layer_idx)
+        output[row] = sdpa_attention_forward(module, query[row, None], keys, values, None, **options)[0][0]
+    return output, None
+
+
+transformers.AttentionInterface.register("hub", _attend)
+transformers.AttentionMaskInterface.register("hub", sdpa_mask)
 
 
 class Model:
@@ -20,8 +42,17 @@ class Model:
         dtype = "float32" if device == "cpu" else "auto"
         self.network: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         self.network.to(device)
-
         config = self.network.config.get_text_config()
+        # LongRoPE scales all rows by the longest.
+        self.batched = self.network.config.model_type in BATCHED_TYPES and "longrope" not in str(config)
+        if self.batched:
+            self.network.set_attn_implementation("hub")
+        # A product's rounding depends on its shape. With one shape, a seed's text ignores other requests.
+        self.rows_per_pass = 4 if device == "cpu" else 32
+        for layer in self.network.modules():
+            if device == "cpu" and isinstance(layer, torch.nn.Linear):
+                layer.weight.data = layer.weight.data.T.contiguous().T  # column-major is faster for few rows
+
         self.context_length: int = config.max_position_embeddings
         # Many models pad their logits past the tokenizer. Those columns must never be drawn.
         self.vocab_size: int = min(len(self.tokenizer), config.vocab_size)
@@ -41,28 +72,25 @@ class Model:
             text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         except jinja2.TemplateError as error:
             raise gs.ParameterError("messages", f"the model's template refuses messages: {error}") from None
+        if len(text) > (limit := MAX_CHARACTERS_PER_TOKEN * self.context_length):
+            raise gs.ParameterError("messages", f"messages may hold at most {limit} characters")
         return self.tokenize(text)
 
     def spell(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character."""
         return self.pieces.decode_bytes([token])
 
-    def grammar(self, schema: dict[str, Any]) -> llguidance.LLMatcher:
-        # With free whitespace, a small model can write nothing else until it runs out of tokens.
-        layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        source = llguidance.LLMatcher.grammar_from_json_schema({"x-guidance": layout, **schema})
-        matcher = llguidance.LLMatcher(self.pieces, source, log_level=0)
-        if matcher.is_error():
-            raise gs.ParameterError("response_format", f"response_format's schema: {matcher.get_error()}")
-        return matcher
-
+    @torch.inference_mode()
     def read(self, tokens: list[int], cache: Any) -> tuple[torch.Tensor, Any]:
-        """The logits after `tokens`, and the KV cache with them added. The first cache is None.
-
-        Each sequence has its own cache and its own pass. A batched pass is faster, but its rounding
-        depends on the other rows, and then so would a seed's text.
-        """
-        with torch.inference_mode():
-            ids = torch.tensor([tokens], device=self.network.device)
-            output = self.network(ids, cache=cache, use_cache=True, logits_to_keep=1)
+        """One sequence: the logits after `tokens`, and its KV cache, None at first, with them added."""
+        ids = torch.tensor([tokens], device=self.network.device)
+        output = self.network(ids, cache=cache, use_cache=True, logits_to_keep=1)
         return output.logits[0, -1], output.cache
+
+    @torch.inference_mode()
+    def read_batch(self, tokens: list[int], caches: list[Any]) -> torch.Tensor:
+        """One pass of up to `rows_per_pass` sequences: adds `tokens[i]` to `caches[i]`, and gives row i."""
+        lengths, idle = [cache.get_seq_length() for cache in caches], [0] * (self.rows_per_pass - len(tokens))
+        ids, positions = torch.tensor([tokens + idle, lengths + idle], device=self.network.device)[..., None]
+        output = self.network(ids, position_ids=positions, use_cache=False, row_caches=caches)
+        return cast(torch.Tensor, output.logits[: len(tokens), -1])

@@ -1,20 +1,24 @@
-"""Continuous batching: every turn draws one token for each open sequence, in one `Sampler.step`."""
+"""Continuous batching: every turn runs the model over the open sequences, then one `Sampler.step`."""
 
 import asyncio
 import logging
+from collections.abc import Iterator
+from concurrent import futures
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import llguidance
-import llguidance.numpy
+import numpy as np
 import torch
 
 import gpusample as gs
 
+from .grammar import Grammar
 from .model import Model
 from .text import TextStream
 
-PROMPT_TOKENS_PER_TURN = 128  # so that a long prompt does not stall the other streams
+PROMPT_TOKENS_PER_TURN = 128  # a turn starts no new piece past this, so prompts do not stall the streams
+MASK_WAIT_SECONDS = 0.02  # a choice whose mask takes longer sits the turn out
 
 logger = logging.getLogger(__name__)
 
@@ -37,15 +41,16 @@ class Choice:
     unread: list[int]  # what the model has yet to see: the prompt, then each drawn token
     tokens_left: int
     text: TextStream
-    grammar: llguidance.LLMatcher | None
+    grammar: Grammar | None
     outbox: asyncio.Queue[Delta | Exception]  # the request's
     news: list[Delta | Exception] = field(default_factory=list)  # for the outbox, after this turn
     cache: Any = None
     done: bool = False
 
-    def fail(self, error: Exception) -> None:
-        self.news.append(error)
-        self.done = True
+    def close(self) -> None:
+        self.sequence.close()
+        if self.grammar:
+            self.grammar.mask.cancel()
 
 
 class Scheduler:
@@ -82,7 +87,7 @@ class Scheduler:
         while await self._work.wait():
             async with self._turn:
                 for choice in [choice for choice in self.choices if choice.done]:
-                    choice.sequence.close()
+                    choice.close()
                     self.choices.remove(choice)
                 if self.paused or not self.choices:
                     self._work.clear()
@@ -93,59 +98,83 @@ class Scheduler:
                         choice.outbox.put_nowait(choice.news.pop(0))
 
     def _take_turn(self, choices: list[Choice]) -> None:
-        rows = {choice: logits for choice in choices if (logits := self._read(choice)) is not None}
-        try:
-            if rows:
+        futures.wait([choice.grammar.mask for choice in choices if choice.grammar], MASK_WAIT_SECONDS)
+        rows = self._read([choice for choice in choices if not choice.grammar or choice.grammar.mask.done()])
+        if rows:
+            with _failing(*rows):
                 self._draw(list(rows), torch.stack(list(rows.values())))
-        except Exception as error:  # the device's fault, not a request's: these fail, and the hub goes on
-            logger.exception("a step failed")
-            for choice in rows:
-                choice.fail(error)
 
-    def _read(self, choice: Choice) -> torch.Tensor | None:
-        """Runs the model, and returns its logits once it has seen the whole prompt."""
-        tokens, choice.unread = choice.unread[:PROMPT_TOKENS_PER_TURN], choice.unread[PROMPT_TOKENS_PER_TURN:]
-        try:
-            logits, choice.cache = self.model.read(tokens, choice.cache)
-        except Exception as error:  # such as no memory for this sequence's cache
-            logger.exception("the model failed")
-            choice.fail(error)
-            return None
-        return None if choice.unread else logits
+    def _read(self, choices: list[Choice]) -> dict[Choice, torch.Tensor]:
+        """Runs the model, and returns its logits for the choices whose whole prompt it has seen."""
+        rows: dict[Choice, torch.Tensor] = {}
+        running = [
+            each
+            for each in choices
+            if self.model.batched and each.cache is not None and len(each.unread) == 1
+        ]
+        for start in range(0, len(running), self.model.rows_per_pass):
+            group = running[start : start + self.model.rows_per_pass]
+            with _failing(*group):
+                tokens, caches = [each.unread[0] for each in group], [each.cache for each in group]
+                rows.update(zip(group, self.model.read_batch(tokens, caches), strict=True))
+
+        budget = PROMPT_TOKENS_PER_TURN
+        alone = [choice for choice in choices if choice not in running]
+        for choice in sorted(alone, key=lambda choice: len(choice.unread)):  # a short prompt starts at once
+            if budget <= 0:
+                break
+            # Not cut at `budget`: the pieces, and so the rounding, would depend on other requests.
+            piece = choice.unread[:PROMPT_TOKENS_PER_TURN]
+            choice.unread, budget = choice.unread[len(piece) :], budget - len(piece)
+            with _failing(choice):
+                logits, choice.cache = self.model.read(piece, choice.cache)
+                if not choice.unread:
+                    rows[choice] = logits
+        return rows
 
     def _draw(self, choices: list[Choice], logits: torch.Tensor) -> None:
         result = self.sampler.step(logits, [choice.sequence for choice in choices], mask=self._mask(choices))
         tokens = result.tolist(strict=False)  # a failed row is -1, and must not raise for the others
-        for row, status in enumerate(result.status.tolist()):
-            choice, token = choices[row], tokens[row]
-            if status & gs.Status.NAN:
-                choice.fail(RuntimeError("the model's logits hold NaN"))
-            elif status & gs.Status.EMPTY:
-                choice.fail(gs.NoTokenError("the request's bans and format allow no token", [row], tokens))
-            elif choice.grammar and not choice.grammar.consume_token(token):
-                choice.fail(gs.ParameterError("response_format", choice.grammar.get_error()))
-            else:
-                logprobs = _logprobs(choice, token, result, row)
-                self._advance(choice, token, bool(status & gs.Status.STOP), logprobs)
+        for row, (choice, status) in enumerate(zip(choices, result.status.tolist(), strict=True)):
+            with _failing(choice):
+                if status & gs.Status.NAN:
+                    raise RuntimeError("the model's logits hold NaN")
+                if status & gs.Status.EMPTY:
+                    raise gs.NoTokenError("the request's bans and format allow no token", [row], tokens)
+                logprobs = _logprobs(choice, tokens[row], result, row)
+                self._advance(choice, tokens[row], bool(status & gs.Status.STOP), logprobs)
 
     def _mask(self, choices: list[Choice]) -> Any:
         if not any(choice.grammar for choice in choices):
             return None
-        mask = llguidance.numpy.allocate_token_bitmask(len(choices), self.model.pieces.vocab_size)
+        mask = np.full((len(choices), (self.model.pieces.vocab_size + 31) // 32), -1, np.int32)
         for row, choice in enumerate(choices):
             if choice.grammar:  # other rows keep their ones, which allow everything
-                llguidance.numpy.fill_next_token_bitmask(choice.grammar, mask, row)
+                mask[row] = np.frombuffer(choice.grammar.mask.result(), np.int32, count=mask.shape[1])
         return mask
 
     def _advance(self, choice: Choice, token: int, is_stop: bool, logprobs: list[tuple[int, float]]) -> None:
         choice.unread = [token]
         choice.tokens_left -= 1
-        ended = is_stop or bool(choice.grammar and choice.grammar.is_stopped())
+        ended = bool(choice.grammar and choice.grammar.accept(token)) or is_stop
         silent = is_stop or self.model.pieces.is_special_token(token)
         text = choice.text.push(b"" if silent else self.model.spell(token), ended or not choice.tokens_left)
         reason = "stop" if ended or choice.text.stopped else None if choice.tokens_left else "length"
         choice.news.append(Delta(choice.index, text, [] if silent else logprobs, reason))
         if reason:
+            choice.done = True
+
+
+@contextmanager
+def _failing(*choices: Choice) -> Iterator[None]:
+    """An error, such as a device out of memory, ends these choices, and the hub goes on."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, gs.ParameterError | gs.NoTokenError):  # those are the client's to read
+            logger.exception("a turn failed")
+        for choice in choices:
+            choice.news.append(error)
             choice.done = True
 
 

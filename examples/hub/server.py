@@ -8,9 +8,11 @@ from contextlib import asynccontextmanager
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.requests import ClientDisconnect
 
 import gpusample as gs
 
@@ -36,16 +38,18 @@ def create_app(scheduler: Scheduler) -> FastAPI:
 
     @app.exception_handler(gs.ParameterError)
     @app.exception_handler(HTTPException)
+    @app.exception_handler(ClientDisconnect)  # inside the body; nobody gets this reply
     async def refuse(_: Request, error: BaseException) -> Response:
         status, body = replies.failure(error)
         return JSONResponse(body, status)
 
     async def admitted(request: Request) -> AsyncIterator[Chat]:
         """Keeps a request in the batch until its response has ended, however that happens."""
-        chat = await asyncio.to_thread(open_chat, await request.body(), model, sampler)
+        # Not `asyncio.to_thread`: a few requests would take all its threads, and the turns need one.
+        chat = await run_in_threadpool(open_chat, await request.body(), model, sampler)
         if len(scheduler.choices) + len(chat.choices) > MAX_SEQUENCES:
             for choice in chat.choices:
-                await asyncio.to_thread(choice.sequence.close)
+                await run_in_threadpool(choice.close)
             raise HTTPException(429, f"the hub runs at most {MAX_SEQUENCES} sequences; try again shortly")
         scheduler.join(chat.choices)
         try:
@@ -58,10 +62,8 @@ def create_app(scheduler: Scheduler) -> FastAPI:
         if chat.body.stream:
             return StreamingResponse(replies.streamed(chat, model), media_type="text/event-stream")
         # A streaming response notices a dropped client by itself. Here the next message is the disconnect.
-        reply, dropped = (
-            asyncio.create_task(replies.whole(chat, model)),
-            asyncio.ensure_future(request.receive()),
-        )
+        dropped = asyncio.ensure_future(request.receive())
+        reply = asyncio.create_task(replies.whole(chat, model))
         await asyncio.wait([reply, dropped], return_when=asyncio.FIRST_COMPLETED)
         dropped.cancel()
         if reply.cancel():
@@ -86,11 +88,11 @@ def create_app(scheduler: Scheduler) -> FastAPI:
     @app.post("/memory/yield")
     async def yield_memory() -> replies.Json:
         await scheduler.yield_memory()
-        return await asyncio.to_thread(memory)
+        return await run_in_threadpool(memory)
 
     @app.post("/memory/resume")
     async def resume() -> replies.Json:
         scheduler.resume()
-        return await asyncio.to_thread(memory)
+        return await run_in_threadpool(memory)
 
     return app

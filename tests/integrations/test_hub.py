@@ -1,157 +1,33 @@
 """The example hub over a real model, driven through HTTP on loopback by the real `openai` client."""
 
 import json
-import os
 import re
-import socket
 import subprocess
 import sys
 import threading
-import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from running_hub import END, NAME, PATIENCE, json_format, messages, openai, torch, wait_until
+from running_hub import best_device as best_device
+from running_hub import hub as hub
+from running_hub import model as model
 
 import gpusample as gs
+from examples.hub import scheduler, server
+from examples.hub.text import TextStream
 
-ROOT = Path(__file__).parents[2]
-sys.path.insert(0, str(ROOT))
-for package in ("fastapi", "llguidance", "torch", "transformers"):
-    pytest.importorskip(package)
-httpx, jsonschema, openai, uvicorn = map(pytest.importorskip, ("httpx", "jsonschema", "openai", "uvicorn"))
-
-import torch  # noqa: E402
-from conftest import require  # noqa: E402
-
-from examples.hub import scheduler, server  # noqa: E402
-from examples.hub.model import Model  # noqa: E402
-from examples.hub.text import TextStream  # noqa: E402
-
+jsonschema = pytest.importorskip("jsonschema")
 pytestmark = pytest.mark.model
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-END = 2  # its stop token
-PATIENCE = 300  # seconds; the machine may be busy
+ROOT = Path(__file__).parents[2]
 SCHEMA = {
     "type": "object",
     "properties": {"animal": {"enum": ["cat", "owl"]}, "tame": {"type": "boolean"}},
     "required": ["animal", "tame"],
     "additionalProperties": False,
 }
-
-
-def json_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-
-
-def messages(question):
-    return [{"role": "system", "content": "Help."}, {"role": "user", "content": question}]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
-
-
-class WatchedSampler(gs.Sampler):
-    """Records every row and can hold a step. It keeps each sequence, so the collector hides no leak."""
-
-    def __init__(self, *arguments, **options):
-        super().__init__(*arguments, **options)
-        self.opened, self.rows, self.batch_sizes = [], defaultdict(list), []
-        self.step_limit, self.held = float("inf"), False
-
-    def add(self, params, prompt):
-        self.opened.append(sequence := super().add(params, prompt))
-        return sequence
-
-    def step(self, logits, sequences, *, mask):
-        self.held = len(self.batch_sizes) >= self.step_limit
-        wait_until(lambda: len(self.batch_sizes) < self.step_limit)
-        result = super().step(logits, sequences, mask=mask)
-        for row, token in enumerate(result.tolist(strict=False)):
-            self.rows[sequences[row].seed].append((logits[row], None if mask is None else mask[row], token))
-        self.batch_sizes.append(len(sequences))
-        return result
-
-    def allow_steps(self, count):
-        self.step_limit = len(self.batch_sizes) + count
-
-    def wait_for_hold(self):
-        wait_until(lambda: self.held and len(self.batch_sizes) == self.step_limit)
-
-
-class Hub:
-    def __init__(self, url, sampler):
-        self.sampler = sampler
-        self.http = httpx.Client(base_url=url, timeout=PATIENCE)
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=PATIENCE)
-
-    def ask(self, question="Count to ten.", **settings):
-        return self.client.chat.completions.create(model=NAME, messages=messages(question), **settings)
-
-    def texts(self, question, **settings):
-        reply = self.ask(question, **settings)
-        if not settings.get("stream"):
-            return [choice.message.content for choice in reply.choices]
-        parts = [choice for chunk in reply for choice in chunk.choices]
-        count = settings.get("n", 1)
-        return [
-            "".join(part.delta.content for part in parts if part.index == index) for index in range(count)
-        ]
-
-    def memory(self):
-        return self.http.get("/memory").json()
-
-    def wait_for_sequences(self, count):
-        wait_until(lambda: self.memory()["sequences"] == count)
-
-
-@pytest.fixture(scope="module")
-def model():
-    try:
-        return Model(NAME, "cuda" if torch.cuda.is_available() else "cpu")
-    except OSError as error:
-        pytest.skip(f"cannot download {NAME}: {error}")
-
-
-@pytest.fixture(scope="module")
-def best_device():
-    """Software Vulkan before the CPU, which has no device memory to yield."""
-    if "vulkan" in os.environ.get("GPUSAMPLE_REQUIRE", ""):
-        require("vulkan")
-    device = gs.get_device()
-    if device.backend != "cpu" or "GPUSAMPLE_BACKEND" in os.environ:
-        return device
-    return gs.get_device(next(info.label for info in gs.devices() if info.available))
-
-
-@pytest.fixture
-def hub(model, best_device):
-    """A running hub. Whatever a test does to it, no sequence may be open afterwards."""
-    sampler = WatchedSampler(model.vocab_size, backend=best_device)
-    app = server.create_app(scheduler.Scheduler(model, sampler))
-    runner = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
-    with sampler, socket.create_server(("127.0.0.1", 0)) as listener:
-        hub = Hub(f"http://127.0.0.1:{listener.getsockname()[1]}", sampler)
-        thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)
-        thread.start()
-        with hub.http, hub.client:
-            try:
-                yield hub
-                sampler.allow_steps(float("inf"))
-                hub.wait_for_sequences(0)
-            finally:
-                runner.should_exit = True
-                thread.join(PATIENCE)
-        for sequence in sampler.opened:
-            with pytest.raises(gs.ParameterError, match="closed"):
-                sequence.snapshot()
-
 
 # What each client sends, and what that must mean to the sampler.
 SIX = [
@@ -343,6 +219,7 @@ def test_the_hub_outlives_a_failed_pass_and_a_failed_step(hub, model, monkeypatc
         return torch.full([model.vocab_size], torch.nan), None
 
     for owner, method, fault, cause in [
+        (model, "read_batch", out_of_memory, "out of memory"),
         (model, "read", out_of_memory, "out of memory"),
         (model, "read", overflow, "NaN"),
         (hub.sampler, "step", out_of_memory, "out of memory"),
@@ -350,7 +227,7 @@ def test_the_hub_outlives_a_failed_pass_and_a_failed_step(hub, model, monkeypatc
         with monkeypatch.context() as patch:
             patch.setattr(owner, method, fault)
             with pytest.raises(openai.InternalServerError, match=cause):
-                hub.ask(max_tokens=1)
+                hub.ask(max_tokens=2, extra_body={"min_tokens": 2})
     assert hub.ask(max_tokens=1).usage.completion_tokens == 1
 
 
