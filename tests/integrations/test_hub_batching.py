@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from running_hub import best_device as best_device
 from running_hub import hub as hub
+from running_hub import messages, torch, transformers
 from running_hub import model as model
-from running_hub import torch, transformers
 
 from examples.hub import scheduler
 from examples.hub.model import BATCHED_TYPES, Model
@@ -98,14 +98,14 @@ def test_neighbours_that_join_and_leave_change_no_bit_of_a_reply(hub, monkeypatc
         assert torch.equal(logits, expected)
 
 
-def test_a_turn_reads_a_bounded_share_of_the_prompts_shortest_first(hub, model, passes, monkeypatch):
+def test_a_turn_reads_few_pieces_of_prompts_uncut_and_shortest_first(hub, model, passes, monkeypatch):
     monkeypatch.setattr(scheduler, "PROMPT_TOKENS_PER_TURN", 24)
     hub.http.post("/memory/yield")
     with hub.ask("word " * 200, n=8, stream=True), hub.ask("Hi", max_tokens=1, stream=True):
         hub.sampler.allow_steps(0)
         hub.http.post("/memory/resume")
         hub.sampler.wait_for_hold()
-        assert 0 < sum(length for _, length in passes) < 2 * 24
+        assert passes == [(1, len(model.prompt(messages("Hi")))), (1, 24)]
 
 
 @pytest.mark.long
