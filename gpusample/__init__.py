@@ -12,6 +12,7 @@ from .errors import (
 )
 from .params import SamplingParams
 from .result import Result, Status, Verified
+from .rules.own_stages.tracing import stage
 from .sampler import Sampler
 from .sequence import Sequence
 from .stateless import filter_logits, probs, sample
@@ -37,4 +38,5 @@ __all__ = [
     "get_device",
     "probs",
     "sample",
+    "stage",
 ]

@@ -12,6 +12,7 @@ from .inputs import values
 from .presets import hf, llama_cpp, ollama, openai
 from .presets.request import Tokenize
 from .rules.declared import FIELDS
+from .rules.own_stages.programs import OwnStage
 from .rules.settings import Settings, check_names
 
 
@@ -22,7 +23,7 @@ class _HasToDict(Protocol):
 class SamplingParams(Settings):
     """How one request's tokens are drawn. Every default is neutral; docs/stages.md describes the fields.
 
-    A bad value raises `ParameterError`. Lists are stored as tuples, and `logit_bias` as an immutable mapping.
+    A bad value raises `ParameterError`. Lists are stored as tuples, and mappings as immutable ones.
     """
 
     def __repr__(self) -> str:
@@ -43,7 +44,7 @@ class SamplingParams(Settings):
         return self.replace(seed=int.from_bytes(digest[:8], "little"))
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field in strict JSON: the keys of `logit_bias` are strings, and a ban is "-inf"."""
+        """Every field in strict JSON: a mapping's keys are strings, and a ban is "-inf"."""
         return {name: _to_json(value) for name, value in self._fields().items()}
 
     @classmethod
@@ -56,9 +57,16 @@ class SamplingParams(Settings):
         if isinstance(biases := fields.get("logit_bias"), Mapping):
             values.check_length("logit_bias", biases, "biases")
             fields["logit_bias"] = {
-                values.spelled_id(token): -math.inf if isinstance(bias, str) and bias == "-inf" else bias
-                for token, bias in biases.items()
+                values.spelled_id(token): _spelled_bias(bias) for token, bias in biases.items()
             }
+        if isinstance(forced := fields.get("forced_ids"), Mapping):
+            values.check_length("forced_ids", forced, "positions")
+            fields["forced_ids"] = {values.spelled_id(position): token for position, token in forced.items()}
+        if isinstance(pairs := fields.get("sequence_bias"), list):
+            fields["sequence_bias"] = [
+                [pair[0], _spelled_bias(pair[1])] if isinstance(pair, list) and len(pair) == 2 else pair
+                for pair in pairs
+            ]
         return cls(**fields)
 
     # What `settings` leaves out comes from `defaults`, else from the source program. `tokenize` turns text
@@ -113,9 +121,15 @@ def _read(preset: Any, settings: object, defaults: object, tokenize: Tokenize | 
     return params
 
 
+def _spelled_bias(bias: object) -> object:
+    return -math.inf if isinstance(bias, str) and bias == "-inf" else bias
+
+
 def _to_json(value: object) -> object:
     if isinstance(value, tuple):
         return [_to_json(member) for member in value]
     if isinstance(value, Mapping):
-        return {str(token): "-inf" if bias == -math.inf else bias for token, bias in value.items()}
-    return value
+        return {str(key): _to_json(member) for key, member in value.items()}
+    if isinstance(value, OwnStage):
+        return value.to_dict()
+    return "-inf" if value == -math.inf else value

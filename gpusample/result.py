@@ -63,6 +63,12 @@ class _Drawn:
         fields = self._output.fields
         return self._logprob_field(fields.top_logprobs, fields.top_n, floats=True)
 
+    @cached_property
+    def id_logprobs(self) -> Any:
+        """The logprobs of each row's `logprob_token_ids`, padded with -inf; None if no row has any."""
+        fields = self._output.fields
+        return self._logprob_field(fields.id_logprobs, fields.id_n, floats=True) if fields.id_n else None
+
     def numpy(self) -> Self:
         """Waits, and returns this result with NumPy fields. They are quicker to read than a device's."""
         return type(self)(self._output.on_host())

@@ -29,6 +29,7 @@ from .inputs.matrices import read_floats
 from .limits import MAX_BATCH_ROWS, MAX_HISTORY
 from .params import SamplingParams
 from .result import Result, Verified
+from .rules.history import History
 from .rules.settings import Settings
 from .sequence import Sequence, checked_params, entries_of, listed
 
@@ -61,12 +62,14 @@ class Sampler:
     def add(self, params: SamplingParams, prompt: Any = (), *, tokens: Any = ()) -> Sequence:
         """Opens a sequence. `tokens` count as already accepted."""
         params = checked_params(params, self._runtime.vocabulary)
-        return self._open(params, params.seed, prompt, tokens)
+        history, prompt_length = read_history(prompt, tokens)
+        return Sequence(self._runtime, Entry(params, params.seed, History(history), prompt_length))
 
     def restore(self, snapshot: Mapping[str, Any]) -> Sequence:
         """Opens a sequence from `Sequence.snapshot`, taken on any backend, in any process."""
-        params, seed, prompt, tokens = snapshots.read(snapshot)
-        return self._open(checked_params(params, self._runtime.vocabulary), seed, prompt, tokens)
+        params, seed, history, prompt_length = snapshots.read(snapshot)
+        checked_params(params, self._runtime.vocabulary)
+        return Sequence(self._runtime, Entry(params, seed, history, prompt_length))
 
     def step(
         self,
@@ -202,9 +205,6 @@ class Sampler:
             call = draw_call(matrix, len(group.entries), runtime.vocabulary.size, None, unconditional)
             call.append, call.expansion = False, Expansion.SCORES
             return Result(runtime.draw(call, group)).probs
-
-    def _open(self, params: SamplingParams, seed: int | None, prompt: Any, tokens: Any) -> Sequence:
-        return Sequence(self._runtime, Entry(params, seed, *read_history(prompt, tokens)))
 
     def _group(self, sequences: Rows) -> Group:
         """Begins a call, under the lock."""

@@ -11,6 +11,7 @@ from .errors import ParameterError
 from .inputs.calls import TokenRange
 from .params import SamplingParams
 from .rules.declared import FIELD_CHECKS
+from .rules.history import History
 from .rules.settings import check_vocabulary
 
 
@@ -50,7 +51,7 @@ class Sequence:
     @property
     def tokens(self) -> list[int]:
         """The accepted tokens, without the prompt. Waits for the device."""
-        tokens: list[int] = self._history()[self._entry.prompt_length :].tolist()
+        tokens: list[int] = self._history().tokens[self._entry.prompt_length :].tolist()
         return tokens
 
     def update(self, params: SamplingParams) -> None:
@@ -71,9 +72,8 @@ class Sequence:
     def snapshot(self) -> dict[str, Any]:
         """The whole state as a JSON-ready dict, for `Sampler.restore`."""
         with self._runtime.lock:
-            history, split = self._history().tolist(), self._entry.prompt_length
             return snapshots.write(
-                snapshots.Snapshot(self.params, self.seed, history[:split], history[split:])
+                snapshots.Snapshot(self.params, self.seed, self._history(), self._entry.prompt_length)
             )
 
     def close(self) -> None:
@@ -103,7 +103,7 @@ class Sequence:
             raise ParameterError("sequence", "this sequence is closed")
         return self._entry
 
-    def _history(self) -> Any:
+    def _history(self) -> History:
         with self._runtime.lock:
             return self._runtime.enter().history(self._open_entry())
 

@@ -17,6 +17,7 @@ from .errors import ParameterError
 from .inputs import values
 from .inputs.calls import Expansion, TokenRange, draw_call
 from .inputs.matrices import read_floats, read_on_host
+from .limits import MAX_POSITION
 from .params import SamplingParams
 from .result import Result
 from .sequence import checked_params
@@ -24,7 +25,6 @@ from .sequence import checked_params
 Params = SamplingParams | Iterable[SamplingParams] | None
 _NEUTRAL, _NOBODYS = SamplingParams(), SamplingParams(seed=0)
 _KEPT_ROWS = 4  # more are placed faster together than rewritten one by one
-_LAST_POSITION = 2**32 - 1
 _KEPT_BYTES = 32 << 20  # nobody can trim these runtimes, so a larger call gives its memory back
 
 
@@ -44,9 +44,9 @@ def _all_params(params: Params, rows: int, vocabulary: TokenRange) -> list[Sampl
 
 
 def _positions(position: Any, rows: int) -> list[int]:
-    if type(position) is int and 0 <= position <= _LAST_POSITION:
+    if type(position) is int and 0 <= position <= MAX_POSITION:
         return [position] * rows
-    positions = read_on_host("position", position, max(rows, 1), (0, _LAST_POSITION))
+    positions = read_on_host("position", position, max(rows, 1), (0, MAX_POSITION))
     if positions.shape not in ((), (rows,)):
         raise positions.refusal(f"is neither one number nor one for each of {rows} rows")
     return list(np.broadcast_to(positions.data[0], rows).tolist())

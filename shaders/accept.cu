@@ -128,7 +128,9 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define WIDE_ZERO uvec2(0u, 0u)
 #define OPTION_WIDE_TOKENS 16u
 #define OPTION_UNLESS_STOPPED 2097152u
-#define RECORD_WORDS 96u
+#define FLAG_MIROSTAT 16384u
+#define FLAG_ADAPTIVE_P 32768u
+#define RECORD_WORDS 160u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_REWOUND 2u
@@ -139,12 +141,14 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define row_counted_bitmap_at record[9u]
 #define row_counts_at record[10u]
 #define row_count_bits record[11u]
-#define row_stops_at record[12u]
-#define row_fixed_entries record[17u]
-#define row_history_at record[18u]
-#define row_stop_count record[24u]
-#define row_penalty_window read_in_place(record[50u])
-#define row_min_tokens read_in_place(record[56u])
+#define row_running_at record[12u]
+#define row_stops_at record[13u]
+#define row_fixed_entries record[25u]
+#define row_history_at record[26u]
+#define row_flags record[27u]
+#define row_stop_count record[32u]
+#define row_penalty_window read_in_place(record[58u])
+#define row_min_tokens read_in_place(record[64u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 
@@ -202,6 +206,8 @@ const uint thread = thread_number();
 DEVICE uint thread_id() { return thread; }
 DEVICE uint lane_id() { return thread & 31u; }
 DEVICE uint subgroup_id() { return thread >> 5; }
+
+DEVICE uvec2 either_wide(bool first, uvec2 a, uvec2 b) { return uvec2(either(first, a.x, b.x), either(first, a.y, b.y)); }
 
 // Shifts are below 64.
 DEVICE uvec2 wide_shifted(uint value, uint left) {
@@ -265,6 +271,8 @@ struct Row { uint block; uint stored; uint stopped; uint rewound; uint counted; 
 
 DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
+DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
+
 DEVICE uint draft_index() { return group_z(); }
 
 DEVICE Row row_at(uint block, uvec4 progress) {
@@ -283,7 +291,7 @@ DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
 DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names.
+// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
 DEVICE void share_record(uint word) {
     if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
 }
@@ -430,6 +438,16 @@ DEVICE void set_length(Row row, uint covered, uint length) {
     state[row.block + FIELD_REWOUND] = rewound;
 }
 
+DEVICE bool has_running_value() { return row_has(FLAG_MIROSTAT | FLAG_ADAPTIVE_P); }
+
+DEVICE uint running_pair(Row row, uint place) { return (row.block + row_running_at >> 1) + place; }
+
+// After the first `length` tokens. Zeros stand for the value at the start.
+DEVICE uvec2 noted_value(Row row, uint length) {
+    uvec2 value = state_pairs[running_pair(row, max(length, 1u) - 1u)];
+    return either_wide(length > row_prompt_length, value, WIDE_ZERO);
+}
+
 // Appends the given tokens. One workgroup per sequence.
 DEVICE void run() {
     Row row = open_row();
@@ -442,6 +460,10 @@ DEVICE void run() {
         uint place = length + scan.ahead.x;
         if (token != NO_TOKEN && place < row_capacity) state[history_word(row, place)] = token;
         length = min(length + scan.total.x, row_capacity);
+    }
+    if (has_running_value() && !has_option(OPTION_UNLESS_STOPPED)) {  // else a draw has left the values there
+        uvec2 value = noted_value(row, row.stored);
+        ROLLED for (uint place = row.stored + thread_id(); place < length; place += WORKGROUP_SIZE) state_pairs[running_pair(row, place)] = value;
     }
     set_length(row, row.stored, length);
 }

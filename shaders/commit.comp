@@ -14,7 +14,7 @@ layout(binding = 2) coherent buffer state_as_uint { uint state[]; };
 layout(binding = 2) coherent buffer state_as_uvec4 { uvec4 state_quads[]; };
 layout(binding = 3) buffer results_as_uint { uint results[]; };
 layout(binding = 4) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, first_row, status_at, token_counts_at, logprobs_at, top_n, scratch_stride; };
+layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, first_row, status_at, token_counts_at, logprobs_at, top_n, id_n, scratch_stride; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -146,7 +146,7 @@ uint lanes_running_sum(uint value) {
 #define SUMMARY_STATUS 2u
 #define SUMMARY_PASSED 3u
 #define STATUS_NAN 2u
-#define RECORD_WORDS 96u
+#define RECORD_WORDS 160u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_REWOUND 2u
@@ -157,12 +157,12 @@ uint lanes_running_sum(uint value) {
 #define row_counted_bitmap_at record[9u]
 #define row_counts_at record[10u]
 #define row_count_bits record[11u]
-#define row_stops_at record[12u]
-#define row_fixed_entries record[17u]
-#define row_history_at record[18u]
-#define row_stop_count record[24u]
-#define row_penalty_window read_in_place(record[50u])
-#define row_min_tokens read_in_place(record[56u])
+#define row_stops_at record[13u]
+#define row_fixed_entries record[25u]
+#define row_history_at record[26u]
+#define row_stop_count record[32u]
+#define row_penalty_window read_in_place(record[58u])
+#define row_min_tokens read_in_place(record[64u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 
@@ -216,7 +216,7 @@ DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
 DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names.
+// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
 DEVICE void share_record(uint word) {
     if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
 }
@@ -377,10 +377,15 @@ DEVICE void write_top(uint position, uint i, uint token, uint bits) {
     results[at + status_at * top_n] = bits;
 }
 
+DEVICE void write_id_logprob(uint position, uint i, uint bits) {
+    results[logprobs_at + 2u * status_at * (1u + top_n) + result_index(position) * id_n + i] = bits;
+}
+
 // By the whole workgroup.
 DEVICE void pad_logprobs(uint position) {
     if (thread_id() == 0u) write_logprob(position, MINUS_INFINITY_BITS, ALL_BITS);
     ROLLED for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) write_top(position, i, NO_TOKEN, MINUS_INFINITY_BITS);
+    ROLLED for (uint i = thread_id(); i < id_n; i += WORKGROUP_SIZE) write_id_logprob(position, i, MINUS_INFINITY_BITS);
 }
 
 DEVICE uint summary_at(uint position, uint field) { return scratch[scratch_at() + position * scratch_stride + field]; }

@@ -153,34 +153,40 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define SUMMARY_FIRST_KEY 10u
 #define SUMMARY_LAST_ID 11u
 #define SUMMARY_LAST_KEY 12u
+#define SUMMARY_INVERSE_TOTAL 13u
+#define SUMMARY_TARGET 14u
+#define SUMMARY_OFFSET 15u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
 #define FLAG_COMPOUNDS 8u
 #define FLAG_REPETITION_SEES_PROMPT 16u
 #define FLAG_FREQUENCY_SEES_PROMPT 32u
 #define FLAG_SEARCHES 64u
-#define RECORD_WORDS 96u
+#define FLAG_ADAPTIVE_P 32768u
+#define RECORD_WORDS 160u
 #define row_prompt_length record[4u]
 #define row_counted_bitmap_at record[9u]
 #define row_counts_at record[10u]
 #define row_count_bits record[11u]
-#define row_stops_at record[12u]
-#define row_allowed_at record[15u]
-#define row_history_at record[18u]
-#define row_flags record[19u]
-#define row_stop_count record[24u]
-#define row_guidance uintBitsToFloat(read_in_place(record[44u]))
-#define row_repetition uintBitsToFloat(read_in_place(record[45u]))
-#define row_inverse_repetition uintBitsToFloat(read_in_place(record[46u]))
-#define row_log2_repetition uintBitsToFloat(read_in_place(record[47u]))
-#define row_frequency uintBitsToFloat(read_in_place(record[48u]))
-#define row_presence uintBitsToFloat(read_in_place(record[49u]))
-#define row_penalty_window read_in_place(record[50u])
-#define row_dry_multiplier uintBitsToFloat(read_in_place(record[51u]))
-#define row_log2_dry_base uintBitsToFloat(read_in_place(record[52u]))
-#define row_dry_allowed read_in_place(record[53u])
-#define row_min_tokens read_in_place(record[56u])
+#define row_stops_at record[13u]
+#define row_allowed_at record[17u]
+#define row_contexts_at record[24u]
+#define row_history_at record[26u]
+#define row_flags record[27u]
+#define row_stop_count record[32u]
+#define row_guidance uintBitsToFloat(read_in_place(record[52u]))
+#define row_repetition uintBitsToFloat(read_in_place(record[53u]))
+#define row_inverse_repetition uintBitsToFloat(read_in_place(record[54u]))
+#define row_log2_repetition uintBitsToFloat(read_in_place(record[55u]))
+#define row_frequency uintBitsToFloat(read_in_place(record[56u]))
+#define row_presence uintBitsToFloat(read_in_place(record[57u]))
+#define row_penalty_window read_in_place(record[58u])
+#define row_dry_multiplier uintBitsToFloat(read_in_place(record[59u]))
+#define row_log2_dry_base uintBitsToFloat(read_in_place(record[60u]))
+#define row_dry_allowed read_in_place(record[61u])
+#define row_min_tokens read_in_place(record[64u])
 #define NO_TOKEN ALL_BITS
+#define FORCED_KEY ALL_BITS  // as a summary's winner
 #define HASH_MULTIPLIER 2654435761u
 #define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
 #define MATCHES_HEAD 4u
@@ -188,6 +194,10 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define MATCH_BAN ((1u << MATCH_BITS) - 1u)
 #define PACKS 1u
 #define HELD (PACKS * PACK)
+#define BIAS_BY_CONTEXT 2139095040u
+#define AT_POSITION_0 4294967295u
+#define SHARPNESS 1.0e+01f
+#define INVERSE_WIDTH 3.3333333e+00f
 
 // Words that only the host writes: in memory, or else in the launch itself.
 struct Table { const uint* memory; uint words[64]; };
@@ -376,7 +386,7 @@ DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
 DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names.
+// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
 DEVICE void share_record(uint word) {
     if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
 }
@@ -674,6 +684,22 @@ DEVICE float repeat_penalised(float score, uint length) {
     return saturate(sub(score, bounded(mul(row_dry_multiplier, growth))));
 }
 
+// The bias of the first case that fits the history's end. gpusample/layout/lists.py has their form.
+DEVICE uint bias_in_context(Row row, uint offset) {
+    uint at = row.block + row_contexts_at + offset, end = history_length(row), matched = 0u, length = state[at];
+    if (length == AT_POSITION_0) {
+        at += either(position_of(row) == 0u, 0u, 2u);
+        length = either(position_of(row) == 0u, 0u, state[at]);
+    }
+    ROLLED while (matched < length) {
+        bool fits = matched < end && token_at(row, end - 1u - matched) == state[at + 2u + matched];
+        at += either(fits, 0u, length + 2u);
+        matched = either(fits, matched + 1u, 0u);
+        length = state[at];
+    }
+    return state[at + 1u];
+}
+
 // Every rule but the masks, for one token. `entry` is its entry in the count table, or zeros.
 DEVICE float score_token(Row row, uint logit, uint column, uvec4 entry, bool matched) {
     float score = sanitize(logit);
@@ -685,6 +711,7 @@ DEVICE float score_token(Row row, uint logit, uint column, uvec4 entry, bool mat
 #endif
     if (entry.x == 0u && !matched) return score;
     uint match = matched ? match_of(column) : 0u;
+    if (entry.w - BIAS_BY_CONTEXT < SMALLEST_BITS) entry.w = bias_in_context(row, entry.w - BIAS_BY_CONTEXT);
     if (entry.w == MINUS_INFINITY_BITS || match == MATCH_BAN || (row.holds_stops && is_stop(row, vocab_start + column))) return -HUGE;
     if (!is_finite(score)) return score;
     if (entry.w != 0u) score = saturate(add(score, uintBitsToFloat(entry.w)));
@@ -713,7 +740,8 @@ DEVICE Values read_scores(Row row, uint pack, bool raw, bool without_singles) {
 #endif
 }
 
-struct Survivors { Span span; uint best; float scale; float temperature; };
+// Under adaptive-p the last three say how z is to favour a p near the target. Otherwise `inverse_total` is 0.
+struct Survivors { Span span; uint best; float scale; float temperature; float inverse_total; float target; float offset; };
 
 DEVICE Survivors everything_from(uint best) {
     Survivors kept;
@@ -721,10 +749,11 @@ DEVICE Survivors everything_from(uint best) {
     kept.best = best;
     kept.scale = 1.0f;
     kept.temperature = 1.0f;
+    kept.inverse_total = kept.target = kept.offset = 0.0f;
     return kept;
 }
 
-DEVICE float z_of(Survivors kept, uint key) {
+DEVICE float z_by_score(Survivors kept, uint key) {
     float z = saturate(mul(saturate(sub(score_of(key), score_of(kept.best))), kept.scale));
     bool infinite_best = kept.best == INFINITE_KEY, finite_key = key != INFINITE_KEY;
     return either_float(infinite_best && finite_key, -HUGE, z);
@@ -732,12 +761,36 @@ DEVICE float z_of(Survivors kept, uint key) {
 
 DEVICE float probability_of(float z, float inverse_total) { return saturate(mul(exact_exp(z), inverse_total)); }
 
+DEVICE float remoteness(float p, float target) {
+    float x = mul(abs(saturate(sub(p, target))), INVERSE_WIDTH);
+    return saturate(mul(mul(SHARPNESS, saturate(mul(x, x))), reciprocal(add(1.0f, x))));
+}
+
+// Then z no longer falls with the rank.
+DEVICE bool is_attracted(Survivors kept) { return RARE_STAGES != 0 && kept.inverse_total != 0.0f; }
+
+DEVICE float z_of(Survivors kept, uint key) {
+    float z = z_by_score(kept, key);
+#if RARE_STAGES
+    if (is_attracted(kept) && z != -HUGE)
+        z = min(saturate(sub(kept.offset, remoteness(probability_of(z, kept.inverse_total), kept.target))), 0.0f);
+#endif
+    return z;
+}
+
 // Those that the row's token was drawn from.
 DEVICE Survivors summarised_survivors() {
     Survivors kept = everything_from(summary(SUMMARY_BEST));
     kept.span.first = uvec2(summary(SUMMARY_FIRST_ID), summary(SUMMARY_FIRST_KEY));
     kept.span.last = uvec2(summary(SUMMARY_LAST_ID), summary(SUMMARY_LAST_KEY));
     kept.scale = uintBitsToFloat(summary(SUMMARY_SCALE));
+#if RARE_STAGES
+    if (row_has(FLAG_ADAPTIVE_P)) {
+        kept.inverse_total = uintBitsToFloat(summary(SUMMARY_INVERSE_TOTAL));
+        kept.target = uintBitsToFloat(summary(SUMMARY_TARGET));
+        kept.offset = uintBitsToFloat(summary(SUMMARY_OFFSET));
+    }
+#endif
     return kept;
 }
 
@@ -749,13 +802,15 @@ DEVICE void run() {
     Survivors kept = summarised_survivors();
     uint pack = group_x() * WORKGROUP_SIZE + thread_id();
     if (pack * PACK >= vocab) return;
-    bool drawn = summary(SUMMARY_WINNER_KEY) != 0u, as_scores = has_option(OPTION_SCORES);
-    uint stopped_on = drawn ? NO_TOKEN : summary(SUMMARY_TOKEN);
+    bool forced = summary(SUMMARY_WINNER_KEY) == FORCED_KEY, drawn = summary(SUMMARY_WINNER_KEY) != 0u && !forced;
+    bool as_scores = has_option(OPTION_SCORES);
+    uint certain = drawn || (as_scores && !forced) ? NO_TOKEN : summary(SUMMARY_TOKEN);  // forced, or stopped on
     float inverse_total = drawn && !as_scores ? reciprocal(uintBitsToFloat(summary(SUMMARY_TOTAL))) : 0.0f;
     Values scores = read_scores(row, pack, false, false);
     ROLLED for (uint i = 0u; i < min(PACK, vocab - pack * PACK); i++) {
         uint column = pack * PACK + i, key = key_of(pick(scores, i));
-        uint bits = as_scores ? MINUS_INFINITY_BITS : floatBitsToUint(vocab_start + column == stopped_on ? 1.0f : 0.0f);
+        uint bits = as_scores ? MINUS_INFINITY_BITS : 0u;
+        if (vocab_start + column == certain) bits = floatBitsToUint(as_scores ? 0.0f : 1.0f);
         if (drawn && holds(kept.span, rank_of(key, column))) {
             bits = floatBitsToUint(as_scores ? score_of(key) : probability_of(z_of(kept, key), inverse_total));
             if (as_scores && key == INFINITE_KEY) bits = INFINITY_BITS;

@@ -21,7 +21,7 @@ layout(binding = 6) buffer scratch_as_uvec2 { uvec2 scratch_pairs[]; };
 layout(binding = 6) buffer scratch_as_uvec4 { uvec4 scratch_quads[]; };
 layout(binding = 7) buffer results_as_uint { uint results[]; };
 layout(binding = 8) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, first_row, status_at, logprobs_at, top_n, chunks, chunk_shift, most_singles, scratch_stride, raw_at, matches_at; };
+layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, first_row, status_at, logprobs_at, top_n, id_n, chunks, chunk_shift, most_singles, scratch_stride, raw_at, matches_at; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -177,6 +177,9 @@ uint lanes_running_sum(uint value) {
 #define SUMMARY_FIRST_KEY 10u
 #define SUMMARY_LAST_ID 11u
 #define SUMMARY_LAST_KEY 12u
+#define SUMMARY_INVERSE_TOTAL 13u
+#define SUMMARY_TARGET 14u
+#define SUMMARY_OFFSET 15u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
 #define FLAG_COMPOUNDS 8u
@@ -185,31 +188,35 @@ uint lanes_running_sum(uint value) {
 #define FLAG_SEARCHES 64u
 #define FLAG_RAW_LOGPROBS 4096u
 #define FLAG_PROCESSED_LOGPROBS 8192u
+#define FLAG_ADAPTIVE_P 32768u
 #define MAXIMA_AT 32u
-#define RECORD_WORDS 96u
+#define RECORD_WORDS 160u
 #define row_prompt_length record[4u]
 #define row_counted_list_at record[8u]
 #define row_counted_bitmap_at record[9u]
 #define row_counts_at record[10u]
 #define row_count_bits record[11u]
-#define row_stops_at record[12u]
-#define row_allowed_at record[15u]
-#define row_history_at record[18u]
-#define row_flags record[19u]
-#define row_logprobs record[20u]
-#define row_stop_count record[24u]
-#define row_guidance uintBitsToFloat(read_in_place(record[44u]))
-#define row_repetition uintBitsToFloat(read_in_place(record[45u]))
-#define row_inverse_repetition uintBitsToFloat(read_in_place(record[46u]))
-#define row_log2_repetition uintBitsToFloat(read_in_place(record[47u]))
-#define row_frequency uintBitsToFloat(read_in_place(record[48u]))
-#define row_presence uintBitsToFloat(read_in_place(record[49u]))
-#define row_penalty_window read_in_place(record[50u])
-#define row_dry_multiplier uintBitsToFloat(read_in_place(record[51u]))
-#define row_log2_dry_base uintBitsToFloat(read_in_place(record[52u]))
-#define row_dry_allowed read_in_place(record[53u])
-#define row_min_tokens read_in_place(record[56u])
+#define row_stops_at record[13u]
+#define row_allowed_at record[17u]
+#define row_reported_at record[22u]
+#define row_contexts_at record[24u]
+#define row_history_at record[26u]
+#define row_flags record[27u]
+#define row_logprobs record[28u]
+#define row_stop_count record[32u]
+#define row_guidance uintBitsToFloat(read_in_place(record[52u]))
+#define row_repetition uintBitsToFloat(read_in_place(record[53u]))
+#define row_inverse_repetition uintBitsToFloat(read_in_place(record[54u]))
+#define row_log2_repetition uintBitsToFloat(read_in_place(record[55u]))
+#define row_frequency uintBitsToFloat(read_in_place(record[56u]))
+#define row_presence uintBitsToFloat(read_in_place(record[57u]))
+#define row_penalty_window read_in_place(record[58u])
+#define row_dry_multiplier uintBitsToFloat(read_in_place(record[59u]))
+#define row_log2_dry_base uintBitsToFloat(read_in_place(record[60u]))
+#define row_dry_allowed read_in_place(record[61u])
+#define row_min_tokens read_in_place(record[64u])
 #define NO_TOKEN ALL_BITS
+#define FORCED_KEY ALL_BITS  // as a summary's winner
 #define HASH_MULTIPLIER 2654435761u
 #define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
 #define MATCHES_HEAD 4u
@@ -217,6 +224,10 @@ uint lanes_running_sum(uint value) {
 #define MATCH_BAN ((1u << MATCH_BITS) - 1u)
 #define PACKS 1u
 #define HELD (PACKS * PACK)
+#define BIAS_BY_CONTEXT 2139095040u
+#define AT_POSITION_0 4294967295u
+#define SHARPNESS 1.0e+01f
+#define INVERSE_WIDTH 3.3333333e+00f
 #define CHUNKS_AT_ONCE 12u
 #define LOT_SPAN (CHUNKS_AT_ONCE * WORKGROUP_SIZE)
 #define NO_BOUND ALL_BITS
@@ -344,6 +355,12 @@ DEVICE float fraction_of(float value) {
 
 DEVICE float exact_log(float value) {
     return either_float(value > 0.0f, log_of_split(float(exponent_of(value)), fraction_of(value)), -HUGE);
+}
+
+DEVICE float reciprocal(float value) {
+    float guess = uintBitsToFloat(0x7ef311c7u - floatBitsToUint(value));
+    UNROLL for (uint i = 0u; i < 4u; i++) guess = add(guess, mul(guess, sub(1.0f, mul(value, guess))));
+    return guess;
 }
 
 // A value from 0 to 2^14 as an integer mass, whose sums do not depend on their order.
@@ -558,7 +575,7 @@ DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
 DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names.
+// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
 DEVICE void share_record(uint word) {
     if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
 }
@@ -664,10 +681,15 @@ DEVICE void write_top(uint position, uint i, uint token, uint bits) {
     results[at + status_at * top_n] = bits;
 }
 
+DEVICE void write_id_logprob(uint position, uint i, uint bits) {
+    results[logprobs_at + 2u * status_at * (1u + top_n) + result_index(position) * id_n + i] = bits;
+}
+
 // By the whole workgroup.
 DEVICE void pad_logprobs(uint position) {
     if (thread_id() == 0u) write_logprob(position, MINUS_INFINITY_BITS, ALL_BITS);
     ROLLED for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) write_top(position, i, NO_TOKEN, MINUS_INFINITY_BITS);
+    ROLLED for (uint i = thread_id(); i < id_n; i += WORKGROUP_SIZE) write_id_logprob(position, i, MINUS_INFINITY_BITS);
 }
 
 struct Values { uint bits[HELD]; };
@@ -882,6 +904,22 @@ DEVICE float repeat_penalised(float score, uint length) {
     return saturate(sub(score, bounded(mul(row_dry_multiplier, growth))));
 }
 
+// The bias of the first case that fits the history's end. gpusample/layout/lists.py has their form.
+DEVICE uint bias_in_context(Row row, uint offset) {
+    uint at = row.block + row_contexts_at + offset, end = history_length(row), matched = 0u, length = state[at];
+    if (length == AT_POSITION_0) {
+        at += either(position_of(row) == 0u, 0u, 2u);
+        length = either(position_of(row) == 0u, 0u, state[at]);
+    }
+    ROLLED while (matched < length) {
+        bool fits = matched < end && token_at(row, end - 1u - matched) == state[at + 2u + matched];
+        at += either(fits, 0u, length + 2u);
+        matched = either(fits, matched + 1u, 0u);
+        length = state[at];
+    }
+    return state[at + 1u];
+}
+
 // Every rule but the masks, for one token. `entry` is its entry in the count table, or zeros.
 DEVICE float score_token(Row row, uint logit, uint column, uvec4 entry, bool matched) {
     float score = sanitize(logit);
@@ -893,6 +931,7 @@ DEVICE float score_token(Row row, uint logit, uint column, uvec4 entry, bool mat
 #endif
     if (entry.x == 0u && !matched) return score;
     uint match = matched ? match_of(column) : 0u;
+    if (entry.w - BIAS_BY_CONTEXT < SMALLEST_BITS) entry.w = bias_in_context(row, entry.w - BIAS_BY_CONTEXT);
     if (entry.w == MINUS_INFINITY_BITS || match == MATCH_BAN || (row.holds_stops && is_stop(row, vocab_start + column))) return -HUGE;
     if (!is_finite(score)) return score;
     if (entry.w != 0u) score = saturate(add(score, uintBitsToFloat(entry.w)));
@@ -921,7 +960,24 @@ DEVICE Values read_scores(Row row, uint pack, bool raw, bool without_singles) {
 #endif
 }
 
-struct Survivors { Span span; uint best; float scale; float temperature; };
+// One token's key, from its logit. `entry` is its entry in the count table if the caller knows it, else zeros.
+DEVICE uint key_from(Row row, uint logit, uint column, uvec4 entry) {
+#if RULES
+    Bitmaps bitmaps = load_bitmaps(row, column / PACK);
+    uint bit = 1u << (column & 31u), allowed = bitmaps.masked[0] & bitmaps.allowed[0] & bit;
+#if RARE_RULES
+    if (has_option(OPTION_MASK_BYTES)) allowed *= byte_at(mask, mask_row() + column) & 1u;
+#endif
+    entry = find_entry(row, column, entry, entry.x == 0u && (bitmaps.counted[0] & bit) != 0u);
+    float score = score_token(row, logit, column, entry, (bitmaps.matched[0] & bit) != 0u);
+    return either_if_any(allowed, key_of(floatBitsToUint(score)), 0u);
+#else
+    return key_of(logit);
+#endif
+}
+
+// Under adaptive-p the last three say how z is to favour a p near the target. Otherwise `inverse_total` is 0.
+struct Survivors { Span span; uint best; float scale; float temperature; float inverse_total; float target; float offset; };
 
 DEVICE Survivors everything_from(uint best) {
     Survivors kept;
@@ -929,16 +985,36 @@ DEVICE Survivors everything_from(uint best) {
     kept.best = best;
     kept.scale = 1.0f;
     kept.temperature = 1.0f;
+    kept.inverse_total = kept.target = kept.offset = 0.0f;
     return kept;
 }
 
 // No survivor is ahead of this, and it has the best one's key.
 DEVICE uvec2 first_rank(Survivors kept) { return wide_min(kept.span.first, uvec2(ALL_BITS, kept.best)); }
 
-DEVICE float z_of(Survivors kept, uint key) {
+DEVICE float z_by_score(Survivors kept, uint key) {
     float z = saturate(mul(saturate(sub(score_of(key), score_of(kept.best))), kept.scale));
     bool infinite_best = kept.best == INFINITE_KEY, finite_key = key != INFINITE_KEY;
     return either_float(infinite_best && finite_key, -HUGE, z);
+}
+
+DEVICE float probability_of(float z, float inverse_total) { return saturate(mul(exact_exp(z), inverse_total)); }
+
+DEVICE float remoteness(float p, float target) {
+    float x = mul(abs(saturate(sub(p, target))), INVERSE_WIDTH);
+    return saturate(mul(mul(SHARPNESS, saturate(mul(x, x))), reciprocal(add(1.0f, x))));
+}
+
+// Then z no longer falls with the rank.
+DEVICE bool is_attracted(Survivors kept) { return RARE_STAGES != 0 && kept.inverse_total != 0.0f; }
+
+DEVICE float z_of(Survivors kept, uint key) {
+    float z = z_by_score(kept, key);
+#if RARE_STAGES
+    if (is_attracted(kept) && z != -HUGE)
+        z = min(saturate(sub(kept.offset, remoteness(probability_of(z, kept.inverse_total), kept.target))), 0.0f);
+#endif
+    return z;
 }
 
 // The lowest key with score - best >= gap, for a gap <= 0.
@@ -960,6 +1036,13 @@ DEVICE Survivors summarised_survivors() {
     kept.span.first = uvec2(summary(SUMMARY_FIRST_ID), summary(SUMMARY_FIRST_KEY));
     kept.span.last = uvec2(summary(SUMMARY_LAST_ID), summary(SUMMARY_LAST_KEY));
     kept.scale = uintBitsToFloat(summary(SUMMARY_SCALE));
+#if RARE_STAGES
+    if (row_has(FLAG_ADAPTIVE_P)) {
+        kept.inverse_total = uintBitsToFloat(summary(SUMMARY_INVERSE_TOTAL));
+        kept.target = uintBitsToFloat(summary(SUMMARY_TARGET));
+        kept.offset = uintBitsToFloat(summary(SUMMARY_OFFSET));
+    }
+#endif
     return kept;
 }
 
@@ -1353,6 +1436,8 @@ struct Stage {
     float centre;  // the z from which depth and nearness are measured
     uint note;     // for the filter's own use
     bool skipped;  // the stage's other steps do not run
+    uvec2 spread;  // for a user's stage: the scores' mean distance from the best, and their deviation
+    uint programs_done;  // pairs of words
 };
 
 DEVICE Cut cut_at(uint order, uint weight, uvec2 target) {
@@ -1379,7 +1464,8 @@ DEVICE Stage first_stage(Survivors kept) {
     stage.cut = cut_at_count(NO_CUT, 0u);
     stage.end = WIDE_ZERO;
     stage.centre = 0.0f;
-    stage.note = 0u;
+    stage.note = stage.programs_done = 0u;
+    stage.spread = WIDE_ZERO;
     stage.skipped = false;
     return stage;
 }
@@ -1607,6 +1693,28 @@ DEVICE void report_top(Survey survey) {
     }
 }
 
+// Thread i has the row's i-th id, if it has so many.
+DEVICE uint reported_column(Row row) {
+    uint list = row.block + row_reported_at;
+    return row_reported_at != 0u && thread_id() < state[list] ? state[list + 1u + thread_id()] - vocab_start : NO_TOKEN;
+}
+
+DEVICE void report_ids(Row row, Survey survey, bool raw) {
+    uint column = reported_column(row), bits = MINUS_INFINITY_BITS;
+    if (column != NO_TOKEN) {
+        uint logit = one_of_logits(column), key = raw ? key_of(logit) : key_from(row, logit, column, NO_ENTRY);
+        if (holds(survey.kept.span, rank_of(key, column))) bits = logprob_bits(survey, key);
+    }
+    write_id_logprob(draft_index(), thread_id(), bits);
+}
+
+// Over the padding, which the same threads wrote.
+DEVICE void report_certainty(Row row, uint column) {
+    if (thread_id() == 0u) write_logprob(draft_index(), 0u, 1u);
+    if (thread_id() == 0u && row_logprobs != 0u) write_top(draft_index(), 0u, vocab_start + column, 0u);
+    if (reported_column(row) == column) write_id_logprob(draft_index(), thread_id(), 0u);
+}
+
 DEVICE void report_token(Row row, Source source, Survey survey, uvec2 rank) {
     uint bits = logprob_bits(survey, rank.y);
     if (!wide_less(rank, candidates[survey.count - 1u])) {
@@ -1636,7 +1744,7 @@ DEVICE void run() {
         await_previous();
         row = row_at(row.block, progress_of(row.block));
         row.holds_stops = summary(SUMMARY_HOLDS_STOPS) != 0u;
-        asked = row_has(FLAG_PROCESSED_LOGPROBS) && summary(SUMMARY_WINNER_KEY) != 0u;
+        asked = row_has(FLAG_PROCESSED_LOGPROBS) && summary(SUMMARY_WINNER_KEY) - 1u < FORCED_KEY - 1u;
         source.chunk_count += count_singles(row);
         if (row.holds_stops != is_too_early_to_stop(row)) ignore_maxima(source);
     }
@@ -1648,11 +1756,18 @@ DEVICE void run() {
         return;
     }
     if (asked) report_top(survey);
+    if (asked && thread_id() < id_n) report_ids(row, survey, raw);
     await_previous();
     release_next();
     uint key = summary(SUMMARY_WINNER_KEY), column = summary(SUMMARY_TOKEN) - vocab_start;
-    if (asked && key != 0u) report_token(row, source, survey, rank_of(raw ? key_of(one_of_logits(column)) : key, column));
-    else pad_logprobs(draft_index());
+    if (asked && key != 0u) {
+        if (raw) key = key_of(one_of_logits(column));
+        if (key != 0u) report_token(row, source, survey, rank_of(key, column));
+        else if (thread_id() == 0u) write_logprob(draft_index(), MINUS_INFINITY_BITS, ALL_BITS);  // forced, though its logit is banned
+    } else {
+        pad_logprobs(draft_index());
+        if (key == FORCED_KEY && row_has(FLAG_PROCESSED_LOGPROBS)) report_certainty(row, column);
+    }
 }
 
 void main() {

@@ -135,8 +135,10 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define LOWEST_KEY 1u
 #define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
 #define MAXIMA_AT 32u
-#define RECORD_WORDS 96u
-#define row_mass_scale uintBitsToFloat(record[23u])
+#define RECORD_WORDS 160u
+#define row_mass_scale uintBitsToFloat(record[31u])
+#define SHARPNESS 1.0e+01f
+#define INVERSE_WIDTH 3.3333333e+00f
 
 // Words that only the host writes: in memory, or else in the launch itself.
 struct Table { const uint* memory; uint words[64]; };
@@ -235,6 +237,12 @@ DEVICE float exact_exp2(float power) {
 
 DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
+DEVICE float reciprocal(float value) {
+    float guess = uintBitsToFloat(0x7ef311c7u - floatBitsToUint(value));
+    UNROLL for (uint i = 0u; i < 4u; i++) guess = add(guess, mul(guess, sub(1.0f, mul(value, guess))));
+    return guess;
+}
+
 // A value from 0 to 2^14 as an integer mass, whose sums do not depend on their order.
 DEVICE uvec2 to_fixed(float value) {
     uint bits = floatBitsToUint(value) & ~SIGN;
@@ -291,7 +299,7 @@ DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
 DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names.
+// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
 DEVICE void share_record(uint word) {
     if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
 }
@@ -304,7 +312,8 @@ DEVICE uint open_record() {
     return block;
 }
 
-struct Survivors { Span span; uint best; float scale; float temperature; };
+// Under adaptive-p the last three say how z is to favour a p near the target. Otherwise `inverse_total` is 0.
+struct Survivors { Span span; uint best; float scale; float temperature; float inverse_total; float target; float offset; };
 
 DEVICE Survivors everything_from(uint best) {
     Survivors kept;
@@ -312,13 +321,33 @@ DEVICE Survivors everything_from(uint best) {
     kept.best = best;
     kept.scale = 1.0f;
     kept.temperature = 1.0f;
+    kept.inverse_total = kept.target = kept.offset = 0.0f;
     return kept;
 }
 
-DEVICE float z_of(Survivors kept, uint key) {
+DEVICE float z_by_score(Survivors kept, uint key) {
     float z = saturate(mul(saturate(sub(score_of(key), score_of(kept.best))), kept.scale));
     bool infinite_best = kept.best == INFINITE_KEY, finite_key = key != INFINITE_KEY;
     return either_float(infinite_best && finite_key, -HUGE, z);
+}
+
+DEVICE float probability_of(float z, float inverse_total) { return saturate(mul(exact_exp(z), inverse_total)); }
+
+DEVICE float remoteness(float p, float target) {
+    float x = mul(abs(saturate(sub(p, target))), INVERSE_WIDTH);
+    return saturate(mul(mul(SHARPNESS, saturate(mul(x, x))), reciprocal(add(1.0f, x))));
+}
+
+// Then z no longer falls with the rank.
+DEVICE bool is_attracted(Survivors kept) { return RARE_STAGES != 0 && kept.inverse_total != 0.0f; }
+
+DEVICE float z_of(Survivors kept, uint key) {
+    float z = z_by_score(kept, key);
+#if RARE_STAGES
+    if (is_attracted(kept) && z != -HUGE)
+        z = min(saturate(sub(kept.offset, remoteness(probability_of(z, kept.inverse_total), kept.target))), 0.0f);
+#endif
+    return z;
 }
 
 DEVICE uvec2 mass_of(Survivors kept, uint key) { return to_fixed(exact_exp(z_of(kept, key))); }

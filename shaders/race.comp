@@ -15,6 +15,7 @@ layout(binding = 2) readonly buffer mask_as_uint { uint mask[]; };
 layout(binding = 3) readonly buffer tokens_as_uint { uint tokens[]; };
 layout(binding = 4) readonly buffer blocks_as_uint { uint blocks[]; };
 layout(binding = 5) buffer state_as_uint { uint state[]; };
+layout(binding = 5) buffer state_as_uvec2 { uvec2 state_pairs[]; };
 layout(binding = 5) buffer state_as_uvec4 { uvec4 state_quads[]; };
 layout(binding = 6) buffer scratch_as_uint { uint scratch[]; };
 layout(binding = 6) buffer scratch_as_uvec4 { uvec4 scratch_quads[]; };
@@ -184,6 +185,9 @@ uint lanes_running_sum(uint value) {
 #define SUMMARY_FIRST_KEY 10u
 #define SUMMARY_LAST_ID 11u
 #define SUMMARY_LAST_KEY 12u
+#define SUMMARY_INVERSE_TOTAL 13u
+#define SUMMARY_TARGET 14u
+#define SUMMARY_OFFSET 15u
 #define FLAG_LIVE 1u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
@@ -195,6 +199,8 @@ uint lanes_running_sum(uint value) {
 #define FLAG_NUCLEUS 256u
 #define FLAG_MIN_P_BOUNDS 1024u
 #define FLAG_MIN_P_AFTER_TEMPERATURE 2048u
+#define FLAG_MIROSTAT 16384u
+#define FLAG_ADAPTIVE_P 32768u
 #define STATUS_OK 0u
 #define STATUS_EMPTY 1u
 #define STATUS_NAN 2u
@@ -202,7 +208,7 @@ uint lanes_running_sum(uint value) {
 #define STATUS_FULL 8u
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
-#define RECORD_WORDS 96u
+#define RECORD_WORDS 160u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_COUNTED 3u
@@ -214,27 +220,33 @@ uint lanes_running_sum(uint value) {
 #define row_counted_bitmap_at record[9u]
 #define row_counts_at record[10u]
 #define row_count_bits record[11u]
-#define row_stops_at record[12u]
-#define row_allowed_at record[15u]
-#define row_history_at record[18u]
-#define row_flags record[19u]
-#define row_mass_scale uintBitsToFloat(record[23u])
-#define row_stop_count record[24u]
-#define row_scale uintBitsToFloat(read_in_place(record[28u]))
-#define row_temperature uintBitsToFloat(read_in_place(record[29u]))
-#define row_top_p read_in_place(record[36u])
-#define row_log_min_p uintBitsToFloat(read_in_place(record[37u]))
-#define row_guidance uintBitsToFloat(read_in_place(record[44u]))
-#define row_repetition uintBitsToFloat(read_in_place(record[45u]))
-#define row_inverse_repetition uintBitsToFloat(read_in_place(record[46u]))
-#define row_log2_repetition uintBitsToFloat(read_in_place(record[47u]))
-#define row_frequency uintBitsToFloat(read_in_place(record[48u]))
-#define row_presence uintBitsToFloat(read_in_place(record[49u]))
-#define row_penalty_window read_in_place(record[50u])
-#define row_dry_multiplier uintBitsToFloat(read_in_place(record[51u]))
-#define row_log2_dry_base uintBitsToFloat(read_in_place(record[52u]))
-#define row_dry_allowed read_in_place(record[53u])
-#define row_min_tokens read_in_place(record[56u])
+#define row_running_at record[12u]
+#define row_stops_at record[13u]
+#define row_allowed_at record[17u]
+#define row_contexts_at record[24u]
+#define row_history_at record[26u]
+#define row_flags record[27u]
+#define row_mass_scale uintBitsToFloat(record[31u])
+#define row_stop_count record[32u]
+#define row_scale uintBitsToFloat(read_in_place(record[36u]))
+#define row_temperature uintBitsToFloat(read_in_place(record[37u]))
+#define row_top_p read_in_place(record[44u])
+#define row_log_min_p uintBitsToFloat(read_in_place(record[45u]))
+#define row_guidance uintBitsToFloat(read_in_place(record[52u]))
+#define row_repetition uintBitsToFloat(read_in_place(record[53u]))
+#define row_inverse_repetition uintBitsToFloat(read_in_place(record[54u]))
+#define row_log2_repetition uintBitsToFloat(read_in_place(record[55u]))
+#define row_frequency uintBitsToFloat(read_in_place(record[56u]))
+#define row_presence uintBitsToFloat(read_in_place(record[57u]))
+#define row_penalty_window read_in_place(record[58u])
+#define row_dry_multiplier uintBitsToFloat(read_in_place(record[59u]))
+#define row_log2_dry_base uintBitsToFloat(read_in_place(record[60u]))
+#define row_dry_allowed read_in_place(record[61u])
+#define row_min_tokens read_in_place(record[64u])
+#define row_running_first uintBitsToFloat(read_in_place(record[70u]))
+#define row_running_second uintBitsToFloat(read_in_place(record[71u]))
+#define row_running_goal uintBitsToFloat(read_in_place(record[72u]))
+#define row_running_rate uintBitsToFloat(read_in_place(record[73u]))
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 #define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
@@ -243,6 +255,10 @@ uint lanes_running_sum(uint value) {
 #define MATCH_BAN ((1u << MATCH_BITS) - 1u)
 #define PACKS 1u
 #define HELD (PACKS * PACK)
+#define BIAS_BY_CONTEXT 2139095040u
+#define AT_POSITION_0 4294967295u
+#define SHARPNESS 1.0e+01f
+#define INVERSE_WIDTH 3.3333333e+00f
 #define CHUNKS_AT_ONCE 12u
 #define LOT_SPAN (CHUNKS_AT_ONCE * WORKGROUP_SIZE)
 #define NO_BOUND ALL_BITS
@@ -310,6 +326,8 @@ DEVICE float exact_exp2(float power) {
     return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
 }
 
+DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
+
 // ln(2^exponent * (1 + x))
 DEVICE float log_of_split(float exponent, float x) {
     float total = 9.0042025e-02f;
@@ -333,6 +351,12 @@ DEVICE float fraction_of(float value) {
 
 DEVICE float exact_log(float value) {
     return either_float(value > 0.0f, log_of_split(float(exponent_of(value)), fraction_of(value)), -HUGE);
+}
+
+DEVICE float reciprocal(float value) {
+    float guess = uintBitsToFloat(0x7ef311c7u - floatBitsToUint(value));
+    UNROLL for (uint i = 0u; i < 4u; i++) guess = add(guess, mul(guess, sub(1.0f, mul(value, guess))));
+    return guess;
 }
 
 DEVICE float to_float(uvec2 wide) {
@@ -518,7 +542,7 @@ DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
 DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names.
+// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
 DEVICE void share_record(uint word) {
     if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
 }
@@ -630,6 +654,35 @@ DEVICE void slide_window(Row row, uint token) {
     uint leaving = row.stored >= window ? stored_token(row, oldest) : NO_TOKEN;
     count_token(row, token, row.stored, 1u, true);
     count_token(row, leaving, oldest, ALL_BITS, true);
+}
+
+DEVICE bool has_running_value() { return row_has(FLAG_MIROSTAT | FLAG_ADAPTIVE_P); }
+
+DEVICE uint running_pair(Row row, uint place) { return (row.block + row_running_at >> 1) + place; }
+
+// After the first `length` tokens. Zeros stand for the value at the start.
+DEVICE uvec2 noted_value(Row row, uint length) {
+    uvec2 value = state_pairs[running_pair(row, max(length, 1u) - 1u)];
+    return either_wide(length > row_prompt_length, value, WIDE_ZERO);
+}
+
+DEVICE uvec2 running_value(Row row) {
+    uvec2 value = noted_value(row, history_length(row));
+    return either_wide(value.y != 0u, value, floats(row_running_first, row_running_second));
+}
+
+// By one thread. The drawn token has this z, among survivors of this total weight; or this p ahead of adaptive-p.
+// The value lies past the history's end until the token is appended.
+DEVICE void advance_value(Row row, float z, float total, float p) {
+    uvec2 value = running_value(row);
+    float first = uintBitsToFloat(value.x), rate = row_running_rate;
+    if (row_has(FLAG_MIROSTAT)) {
+        float surprise = saturate(mul(sub(exact_log(total), z), LOG2_E));
+        value = floats(saturate(sub(first, saturate(mul(rate, saturate(sub(surprise, row_running_goal)))))), 1.0f);
+    } else {
+        value = floats(saturate(add(p, saturate(mul(rate, first)))), add(1.0f, saturate(mul(rate, uintBitsToFloat(value.y)))));
+    }
+    state_pairs[running_pair(row, history_length(row))] = value;
 }
 
 DEVICE bool row_has_matches() { return row_has(FLAG_SEARCHES) || (draft_index() != 0u && row_penalty_window != 0u); }
@@ -889,6 +942,22 @@ DEVICE float repeat_penalised(float score, uint length) {
     return saturate(sub(score, bounded(mul(row_dry_multiplier, growth))));
 }
 
+// The bias of the first case that fits the history's end. gpusample/layout/lists.py has their form.
+DEVICE uint bias_in_context(Row row, uint offset) {
+    uint at = row.block + row_contexts_at + offset, end = history_length(row), matched = 0u, length = state[at];
+    if (length == AT_POSITION_0) {
+        at += either(position_of(row) == 0u, 0u, 2u);
+        length = either(position_of(row) == 0u, 0u, state[at]);
+    }
+    ROLLED while (matched < length) {
+        bool fits = matched < end && token_at(row, end - 1u - matched) == state[at + 2u + matched];
+        at += either(fits, 0u, length + 2u);
+        matched = either(fits, matched + 1u, 0u);
+        length = state[at];
+    }
+    return state[at + 1u];
+}
+
 // Every rule but the masks, for one token. `entry` is its entry in the count table, or zeros.
 DEVICE float score_token(Row row, uint logit, uint column, uvec4 entry, bool matched) {
     float score = sanitize(logit);
@@ -900,6 +969,7 @@ DEVICE float score_token(Row row, uint logit, uint column, uvec4 entry, bool mat
 #endif
     if (entry.x == 0u && !matched) return score;
     uint match = matched ? match_of(column) : 0u;
+    if (entry.w - BIAS_BY_CONTEXT < SMALLEST_BITS) entry.w = bias_in_context(row, entry.w - BIAS_BY_CONTEXT);
     if (entry.w == MINUS_INFINITY_BITS || match == MATCH_BAN || (row.holds_stops && is_stop(row, vocab_start + column))) return -HUGE;
     if (!is_finite(score)) return score;
     if (entry.w != 0u) score = saturate(add(score, uintBitsToFloat(entry.w)));
@@ -944,7 +1014,8 @@ DEVICE uint key_from(Row row, uint logit, uint column, uvec4 entry) {
 #endif
 }
 
-struct Survivors { Span span; uint best; float scale; float temperature; };
+// Under adaptive-p the last three say how z is to favour a p near the target. Otherwise `inverse_total` is 0.
+struct Survivors { Span span; uint best; float scale; float temperature; float inverse_total; float target; float offset; };
 
 DEVICE Survivors everything_from(uint best) {
     Survivors kept;
@@ -952,13 +1023,33 @@ DEVICE Survivors everything_from(uint best) {
     kept.best = best;
     kept.scale = 1.0f;
     kept.temperature = 1.0f;
+    kept.inverse_total = kept.target = kept.offset = 0.0f;
     return kept;
 }
 
-DEVICE float z_of(Survivors kept, uint key) {
+DEVICE float z_by_score(Survivors kept, uint key) {
     float z = saturate(mul(saturate(sub(score_of(key), score_of(kept.best))), kept.scale));
     bool infinite_best = kept.best == INFINITE_KEY, finite_key = key != INFINITE_KEY;
     return either_float(infinite_best && finite_key, -HUGE, z);
+}
+
+DEVICE float probability_of(float z, float inverse_total) { return saturate(mul(exact_exp(z), inverse_total)); }
+
+DEVICE float remoteness(float p, float target) {
+    float x = mul(abs(saturate(sub(p, target))), INVERSE_WIDTH);
+    return saturate(mul(mul(SHARPNESS, saturate(mul(x, x))), reciprocal(add(1.0f, x))));
+}
+
+// Then z no longer falls with the rank.
+DEVICE bool is_attracted(Survivors kept) { return RARE_STAGES != 0 && kept.inverse_total != 0.0f; }
+
+DEVICE float z_of(Survivors kept, uint key) {
+    float z = z_by_score(kept, key);
+#if RARE_STAGES
+    if (is_attracted(kept) && z != -HUGE)
+        z = min(saturate(sub(kept.offset, remoteness(probability_of(z, kept.inverse_total), kept.target))), 0.0f);
+#endif
+    return z;
 }
 
 // The lowest key with score - best >= gap, for a gap <= 0.
@@ -1173,6 +1264,8 @@ struct Stage {
     float centre;  // the z from which depth and nearness are measured
     uint note;     // for the filter's own use
     bool skipped;  // the stage's other steps do not run
+    uvec2 spread;  // for a user's stage: the scores' mean distance from the best, and their deviation
+    uint programs_done;  // pairs of words
 };
 
 DEVICE Cut cut_at(uint order, uint weight, uvec2 target) {
@@ -1199,7 +1292,8 @@ DEVICE Stage first_stage(Survivors kept) {
     stage.cut = cut_at_count(NO_CUT, 0u);
     stage.end = WIDE_ZERO;
     stage.centre = 0.0f;
-    stage.note = 0u;
+    stage.note = stage.programs_done = 0u;
+    stage.spread = WIDE_ZERO;
     stage.skipped = false;
     return stage;
 }
@@ -1324,9 +1418,28 @@ DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint 
     scratch[at + SUMMARY_FIRST_KEY] = stage.kept.span.first.y;
     scratch[at + SUMMARY_LAST_ID] = stage.kept.span.last.x;
     scratch[at + SUMMARY_LAST_KEY] = stage.kept.span.last.y;
+#if RARE_STAGES
+    scratch[at + SUMMARY_INVERSE_TOTAL] = floatBitsToUint(stage.kept.inverse_total);
+    scratch[at + SUMMARY_TARGET] = floatBitsToUint(stage.kept.target);
+    scratch[at + SUMMARY_OFFSET] = floatBitsToUint(stage.kept.offset);
+#endif
 }
 
-// By one thread: reports the row, which may have no winner. For a plain step it also appends the token.
+// By one thread, for a plain step: reports the token, and appends it if it is new.
+DEVICE void publish_token(Row row, uint token, uint status, bool is_new) {
+    publish(result_index(0u), token);
+    publish_row(status, uint(token != NO_TOKEN));
+    if (has_option(OPTION_APPEND) && is_new) {
+        state[history_word(row, row.stored)] = token;
+        state[row.block + FIELD_LENGTH] = row.stored + 1u;
+        if ((status & STATUS_STOP) != 0u) state[row.block + FIELD_STOPPED] = token + 1u;
+#if RULES
+        slide_window(row, token);
+#endif
+    }
+}
+
+// By one thread: ends the row, which may have no winner.
 DEVICE void conclude(Row row, bool has_nan, Stage stage, Winner winner) {
     uint token = row.stopped - 1u, status = row.stopped != 0u ? STATUS_STOP : row_has(FLAG_LIVE) ? STATUS_FULL : STATUS_OK;
     if (is_drawing(row)) {
@@ -1334,18 +1447,13 @@ DEVICE void conclude(Row row, bool has_nan, Stage stage, Winner winner) {
         status = either(has_nan, STATUS_NAN, 0u) | either_if_any(winner.value, 0u, STATUS_EMPTY);
         if (is_stop(row, token)) status |= STATUS_STOP;
     }
-    if (has_option(OPTION_PUBLISH)) {
-        publish(result_index(0u), token);
-        publish_row(status, uint(token != NO_TOKEN));
-        if (has_option(OPTION_APPEND) && winner.value != 0u) {
-            state[history_word(row, row.stored)] = token;
-            state[row.block + FIELD_LENGTH] = row.stored + 1u;
-            if ((status & STATUS_STOP) != 0u) state[row.block + FIELD_STOPPED] = token + 1u;
-#if RULES
-            slide_window(row, token);
-#endif
-        }
+    if (has_option(OPTION_PUBLISH)) publish_token(row, token, status, winner.value != 0u);
+#if RARE_STAGES
+    if (has_running_value() && winner.value != 0u) {
+        float z = z_by_score(stage.kept, winner.rank.y);
+        advance_value(row, z, total_weight(stage.totals), probability_of(z, stage.kept.inverse_total));
     }
+#endif
     if (has_option(OPTION_SUMMARY)) write_summary(row, stage, winner, token, status);
 }
 

@@ -127,7 +127,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define SIGN 0x80000000u
 #define ALL_BITS 0xffffffffu
 #define OPTION_WIDE_TOKENS 16u
-#define RECORD_WORDS 96u
+#define RECORD_WORDS 160u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_REWOUND 2u
@@ -138,12 +138,12 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define row_counted_bitmap_at record[9u]
 #define row_counts_at record[10u]
 #define row_count_bits record[11u]
-#define row_stops_at record[12u]
-#define row_fixed_entries record[17u]
-#define row_history_at record[18u]
-#define row_stop_count record[24u]
-#define row_penalty_window read_in_place(record[50u])
-#define row_min_tokens read_in_place(record[56u])
+#define row_stops_at record[13u]
+#define row_fixed_entries record[25u]
+#define row_history_at record[26u]
+#define row_stop_count record[32u]
+#define row_penalty_window read_in_place(record[58u])
+#define row_min_tokens read_in_place(record[64u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 
@@ -226,7 +226,7 @@ DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
 DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names.
+// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
 DEVICE void share_record(uint word) {
     if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
 }

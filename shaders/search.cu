@@ -130,19 +130,20 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define OPTION_CLEAR 131072u
 #define OPTION_SEARCH 262144u
 #define FLAG_SEARCHES 64u
-#define RECORD_WORDS 96u
+#define RECORD_WORDS 160u
 #define row_prompt_length record[4u]
-#define row_breakers_at record[13u]
-#define row_words_at record[14u]
-#define row_history_at record[18u]
-#define row_flags record[19u]
-#define row_breaker_count record[25u]
-#define row_word_count record[26u]
-#define row_penalty_window read_in_place(record[50u])
-#define row_dry_allowed read_in_place(record[53u])
-#define row_dry_window read_in_place(record[54u])
-#define row_ngram read_in_place(record[55u])
-#define row_min_tokens read_in_place(record[56u])
+#define row_breakers_at record[14u]
+#define row_long_breakers_at record[15u]
+#define row_words_at record[16u]
+#define row_history_at record[26u]
+#define row_flags record[27u]
+#define row_breaker_count record[33u]
+#define row_word_count record[34u]
+#define row_penalty_window read_in_place(record[58u])
+#define row_dry_allowed read_in_place(record[61u])
+#define row_dry_window read_in_place(record[62u])
+#define row_ngram read_in_place(record[63u])
+#define row_min_tokens read_in_place(record[64u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 #define MATCHES_HEAD 4u
@@ -263,7 +264,7 @@ DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
 DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names.
+// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
 DEVICE void share_record(uint word) {
     if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
 }
@@ -360,6 +361,21 @@ DEVICE uint token_back(Row row, uint back) { return back < min(history_length(ro
 
 DEVICE uint searched_places(Row row) { return row_ngram != 0u ? history_length(row) : min(history_length(row), row_dry_window); }
 
+// Whether a breaker of several tokens ends this far back, within DRY's window. They are sorted by their tokens backwards.
+DEVICE bool ends_long_breaker(Row row, uint back) {
+    uint list = row.block + row_long_breakers_at, end = history_length(row) - back;
+    uint room = min(history_length(row), row_dry_window) - back;
+    bool found = false;
+    ROLLED for (uint low = 0u, high = state[list] - 1u; low < high && !found;) {
+        uint middle = (low + high) >> 1, first = list + state[list + middle], length = list + state[list + middle + 1u] - first;
+        uint matched = 0u;
+        ROLLED while (matched < min(length, room) && token_at(row, end - 1u - matched) == state[first + matched]) matched++;
+        found = matched == length;
+        if (matched < min(length, room) && state[first + matched] < token_at(row, end - 1u - matched)) low = middle + 1u; else high = middle;
+    }
+    return found;
+}
+
 DEVICE uint own_quad(Row row, uint i) {
     return (history_length(row) - searched_places(row) >> 2) + (group_x() * (SEARCHED_AT_ONCE / 4u) + i) * WORKGROUP_SIZE + thread_id();
 }
@@ -385,6 +401,7 @@ DEVICE uvec2 share_suffix(Row row, uint token, uint promising) {
     uint back = thread_id(), unbroken = min(MAX_MATCH, min(history_length(row), row_dry_window));
     if (back < MAX_MATCH) suffix[back] = token;
     if (back < unbroken && is_breaker(row, token)) unbroken = back;
+    if (back < unbroken && row_long_breakers_at != 0u && ends_long_breaker(row, back)) unbroken = back;
     uvec2 most = workgroup_max_each(uvec2(~unbroken, bit_count(promising)));
     return uvec2(~most.x, most.y);
 }

@@ -144,27 +144,28 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define FLAG_REPETITION_SEES_PROMPT 16u
 #define FLAG_FREQUENCY_SEES_PROMPT 32u
 #define FLAG_SEARCHES 64u
-#define RECORD_WORDS 96u
+#define RECORD_WORDS 160u
 #define row_prompt_length record[4u]
 #define row_counted_bitmap_at record[9u]
 #define row_counts_at record[10u]
 #define row_count_bits record[11u]
-#define row_stops_at record[12u]
-#define row_allowed_at record[15u]
-#define row_history_at record[18u]
-#define row_flags record[19u]
-#define row_stop_count record[24u]
-#define row_guidance uintBitsToFloat(read_in_place(record[44u]))
-#define row_repetition uintBitsToFloat(read_in_place(record[45u]))
-#define row_inverse_repetition uintBitsToFloat(read_in_place(record[46u]))
-#define row_log2_repetition uintBitsToFloat(read_in_place(record[47u]))
-#define row_frequency uintBitsToFloat(read_in_place(record[48u]))
-#define row_presence uintBitsToFloat(read_in_place(record[49u]))
-#define row_penalty_window read_in_place(record[50u])
-#define row_dry_multiplier uintBitsToFloat(read_in_place(record[51u]))
-#define row_log2_dry_base uintBitsToFloat(read_in_place(record[52u]))
-#define row_dry_allowed read_in_place(record[53u])
-#define row_min_tokens read_in_place(record[56u])
+#define row_stops_at record[13u]
+#define row_allowed_at record[17u]
+#define row_contexts_at record[24u]
+#define row_history_at record[26u]
+#define row_flags record[27u]
+#define row_stop_count record[32u]
+#define row_guidance uintBitsToFloat(read_in_place(record[52u]))
+#define row_repetition uintBitsToFloat(read_in_place(record[53u]))
+#define row_inverse_repetition uintBitsToFloat(read_in_place(record[54u]))
+#define row_log2_repetition uintBitsToFloat(read_in_place(record[55u]))
+#define row_frequency uintBitsToFloat(read_in_place(record[56u]))
+#define row_presence uintBitsToFloat(read_in_place(record[57u]))
+#define row_penalty_window read_in_place(record[58u])
+#define row_dry_multiplier uintBitsToFloat(read_in_place(record[59u]))
+#define row_log2_dry_base uintBitsToFloat(read_in_place(record[60u]))
+#define row_dry_allowed read_in_place(record[61u])
+#define row_min_tokens read_in_place(record[64u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 #define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
@@ -173,6 +174,8 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define MATCH_BAN ((1u << MATCH_BITS) - 1u)
 #define PACKS 1u
 #define HELD (PACKS * PACK)
+#define BIAS_BY_CONTEXT 2139095040u
+#define AT_POSITION_0 4294967295u
 
 // Words that only the host writes: in memory, or else in the launch itself.
 struct Table { const uint* memory; uint words[64]; };
@@ -332,7 +335,7 @@ DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
 DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names.
+// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
 DEVICE void share_record(uint word) {
     if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
 }
@@ -630,6 +633,22 @@ DEVICE float repeat_penalised(float score, uint length) {
     return saturate(sub(score, bounded(mul(row_dry_multiplier, growth))));
 }
 
+// The bias of the first case that fits the history's end. gpusample/layout/lists.py has their form.
+DEVICE uint bias_in_context(Row row, uint offset) {
+    uint at = row.block + row_contexts_at + offset, end = history_length(row), matched = 0u, length = state[at];
+    if (length == AT_POSITION_0) {
+        at += either(position_of(row) == 0u, 0u, 2u);
+        length = either(position_of(row) == 0u, 0u, state[at]);
+    }
+    ROLLED while (matched < length) {
+        bool fits = matched < end && token_at(row, end - 1u - matched) == state[at + 2u + matched];
+        at += either(fits, 0u, length + 2u);
+        matched = either(fits, matched + 1u, 0u);
+        length = state[at];
+    }
+    return state[at + 1u];
+}
+
 // Every rule but the masks, for one token. `entry` is its entry in the count table, or zeros.
 DEVICE float score_token(Row row, uint logit, uint column, uvec4 entry, bool matched) {
     float score = sanitize(logit);
@@ -641,6 +660,7 @@ DEVICE float score_token(Row row, uint logit, uint column, uvec4 entry, bool mat
 #endif
     if (entry.x == 0u && !matched) return score;
     uint match = matched ? match_of(column) : 0u;
+    if (entry.w - BIAS_BY_CONTEXT < SMALLEST_BITS) entry.w = bias_in_context(row, entry.w - BIAS_BY_CONTEXT);
     if (entry.w == MINUS_INFINITY_BITS || match == MATCH_BAN || (row.holds_stops && is_stop(row, vocab_start + column))) return -HUGE;
     if (!is_finite(score)) return score;
     if (entry.w != 0u) score = saturate(add(score, uintBitsToFloat(entry.w)));

@@ -163,8 +163,13 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define SUMMARY_FIRST_KEY 10u
 #define SUMMARY_LAST_ID 11u
 #define SUMMARY_LAST_KEY 12u
+#define SUMMARY_INVERSE_TOTAL 13u
+#define SUMMARY_TARGET 14u
+#define SUMMARY_OFFSET 15u
 #define FLAG_LIVE 1u
 #define FLAG_PROCESSED_LOGPROBS 8192u
+#define FLAG_MIROSTAT 16384u
+#define FLAG_ADAPTIVE_P 32768u
 #define STATUS_OK 0u
 #define STATUS_EMPTY 1u
 #define STATUS_NAN 2u
@@ -172,8 +177,8 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define STATUS_FULL 8u
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
-#define RECORD_WORDS 96u
-#define STEPS_AT 59u
+#define RECORD_WORDS 160u
+#define STEPS_AT 76u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_COUNTED 3u
@@ -185,32 +190,42 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define row_counted_bitmap_at record[9u]
 #define row_counts_at record[10u]
 #define row_count_bits record[11u]
-#define row_stops_at record[12u]
-#define row_history_at record[18u]
-#define row_flags record[19u]
-#define row_mass_scale uintBitsToFloat(record[23u])
-#define row_stop_count record[24u]
-#define row_min_keep read_in_place(record[27u])
-#define row_scale uintBitsToFloat(read_in_place(record[28u]))
-#define row_temperature uintBitsToFloat(read_in_place(record[29u]))
-#define row_dynatemp_low uintBitsToFloat(read_in_place(record[30u]))
-#define row_dynatemp_span uintBitsToFloat(read_in_place(record[31u]))
-#define row_dynatemp_exponent uintBitsToFloat(read_in_place(record[32u]))
-#define row_top_h read_in_place(record[33u])
-#define row_sigmas uintBitsToFloat(read_in_place(record[34u]))
-#define row_top_k read_in_place(record[35u])
-#define row_top_p read_in_place(record[36u])
-#define row_log_min_p uintBitsToFloat(read_in_place(record[37u]))
-#define row_typical_p read_in_place(record[38u])
-#define row_epsilon uintBitsToFloat(read_in_place(record[39u]))
-#define row_eta uintBitsToFloat(read_in_place(record[40u]))
-#define row_sqrt_eta uintBitsToFloat(read_in_place(record[41u]))
-#define row_xtc_probability uintBitsToFloat(read_in_place(record[42u]))
-#define row_xtc_threshold uintBitsToFloat(read_in_place(record[43u]))
-#define row_penalty_window read_in_place(record[50u])
-#define row_min_tokens read_in_place(record[56u])
+#define row_running_at record[12u]
+#define row_stops_at record[13u]
+#define row_protected_at record[18u]
+#define row_programs_at record[21u]
+#define row_history_at record[26u]
+#define row_flags record[27u]
+#define row_mass_scale uintBitsToFloat(record[31u])
+#define row_stop_count record[32u]
+#define row_min_keep read_in_place(record[35u])
+#define row_scale uintBitsToFloat(read_in_place(record[36u]))
+#define row_temperature uintBitsToFloat(read_in_place(record[37u]))
+#define row_dynatemp_low uintBitsToFloat(read_in_place(record[38u]))
+#define row_dynatemp_span uintBitsToFloat(read_in_place(record[39u]))
+#define row_dynatemp_exponent uintBitsToFloat(read_in_place(record[40u]))
+#define row_top_h read_in_place(record[41u])
+#define row_sigmas uintBitsToFloat(read_in_place(record[42u]))
+#define row_top_k read_in_place(record[43u])
+#define row_top_p read_in_place(record[44u])
+#define row_log_min_p uintBitsToFloat(read_in_place(record[45u]))
+#define row_typical_p read_in_place(record[46u])
+#define row_epsilon uintBitsToFloat(read_in_place(record[47u]))
+#define row_eta uintBitsToFloat(read_in_place(record[48u]))
+#define row_sqrt_eta uintBitsToFloat(read_in_place(record[49u]))
+#define row_xtc_probability uintBitsToFloat(read_in_place(record[50u]))
+#define row_xtc_threshold uintBitsToFloat(read_in_place(record[51u]))
+#define row_penalty_window read_in_place(record[58u])
+#define row_min_tokens read_in_place(record[64u])
+#define row_running_first uintBitsToFloat(read_in_place(record[70u]))
+#define row_running_second uintBitsToFloat(read_in_place(record[71u]))
+#define row_running_goal uintBitsToFloat(read_in_place(record[72u]))
+#define row_running_rate uintBitsToFloat(read_in_place(record[73u]))
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
+#define TURN_SHIFT 24u
+#define SHARPNESS 1.0e+01f
+#define INVERSE_WIDTH 3.3333333e+00f
 #define CHUNKS_AT_ONCE 12u
 #define LOT_SPAN (CHUNKS_AT_ONCE * WORKGROUP_SIZE)
 #define ASK_COUNT 256u
@@ -222,6 +237,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define ASK_PROPOSED 16384u
 #define ASK_CUT 32768u
 #define ASK_WIDEN 65536u
+#define ASK_PROTECTED 131072u
 #define FUNCTION_BITS 255u
 #define ENDS_STAGE 16777216u
 #define DRAWS 33554432u
@@ -230,6 +246,34 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define BY_RANK 1u
 #define BY_SCORE 2u
 #define BY_NEARNESS 3u
+#define OPERATION_COUNT 0u
+#define OPERATION_BEST_SCORE 1u
+#define OPERATION_BEST_P 2u
+#define OPERATION_ENTROPY 3u
+#define OPERATION_MEAN_SCORE 4u
+#define OPERATION_STD_SCORE 5u
+#define OPERATION_CONSTANT 7u
+#define OPERATION_EXP 8u
+#define OPERATION_LOG 9u
+#define OPERATION_SQRT 10u
+#define OPERATION_ADD 11u
+#define OPERATION_SUBTRACT 12u
+#define OPERATION_MULTIPLY 13u
+#define OPERATION_DIVIDE 14u
+#define OPERATION_MINIMUM 15u
+#define OPERATION_MAXIMUM 16u
+#define OPERATION_LESS 17u
+#define OPERATION_LESS_EQUAL 18u
+#define OPERATION_WHERE 20u
+#define OUTCOME_WITH_P_AT_LEAST 0u
+#define OUTCOME_WITH_SCORE_AT_LEAST 1u
+#define OUTCOME_FIRST 2u
+#define OUTCOME_WITH_MASS 3u
+#define MAX_PROGRAM 64u
+#define LEAST_DIVISOR 1.0e-37f
+#define LEAST_SQUARE 1.0e-30f
+#define MOST_KEPT 4.194304e+06f
+#define NAN_BITS 0x7fc00000u
 #define DRAFT_PASSED INFINITE_KEY  // above every other value
 
 // Words that only the host writes: in memory, or else in the launch itself.
@@ -518,6 +562,9 @@ DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b
 
 DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(lanes_max(pair.x), lanes_max(pair.y)); }
 
+// Pairs of floats travel as their bits. Their sums depend on the order, so they serve for bounds only.
+DEVICE uvec2 floats(float a, float b) { return uvec2(floatBitsToUint(a), floatBitsToUint(b)); }
+
 DEVICE uvec2 workgroup_sum(uvec2 value) {
     partials_at ^= MOST_SUBGROUPS;
     value = subgroup_sum(value);
@@ -624,7 +671,7 @@ DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
 DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names.
+// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
 DEVICE void share_record(uint word) {
     if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
 }
@@ -726,6 +773,38 @@ DEVICE void slide_window(Row row, uint token) {
     count_token(row, leaving, oldest, ALL_BITS, true);
 }
 
+DEVICE bool has_running_value() { return row_has(FLAG_MIROSTAT | FLAG_ADAPTIVE_P); }
+
+// Each of such a row's positions has a launch of its own. Any other row takes the first.
+DEVICE bool is_in_turn() { return options >> TURN_SHIFT == either(has_running_value(), draft_index(), 0u); }
+
+DEVICE uint running_pair(Row row, uint place) { return (row.block + row_running_at >> 1) + place; }
+
+// After the first `length` tokens. Zeros stand for the value at the start.
+DEVICE uvec2 noted_value(Row row, uint length) {
+    uvec2 value = state_pairs[running_pair(row, max(length, 1u) - 1u)];
+    return either_wide(length > row_prompt_length, value, WIDE_ZERO);
+}
+
+DEVICE uvec2 running_value(Row row) {
+    uvec2 value = noted_value(row, history_length(row));
+    return either_wide(value.y != 0u, value, floats(row_running_first, row_running_second));
+}
+
+// By one thread. The drawn token has this z, among survivors of this total weight; or this p ahead of adaptive-p.
+// The value lies past the history's end until the token is appended.
+DEVICE void advance_value(Row row, float z, float total, float p) {
+    uvec2 value = running_value(row);
+    float first = uintBitsToFloat(value.x), rate = row_running_rate;
+    if (row_has(FLAG_MIROSTAT)) {
+        float surprise = saturate(mul(sub(exact_log(total), z), LOG2_E));
+        value = floats(saturate(sub(first, saturate(mul(rate, saturate(sub(surprise, row_running_goal)))))), 1.0f);
+    } else {
+        value = floats(saturate(add(p, saturate(mul(rate, first)))), add(1.0f, saturate(mul(rate, uintBitsToFloat(value.y)))));
+    }
+    state_pairs[running_pair(row, history_length(row))] = value;
+}
+
 DEVICE uint result_row() { return first_row + group_y(); }
 
 DEVICE uint result_index(uint position) { return result_row() * positions + position; }
@@ -744,7 +823,8 @@ DEVICE void publish_row(uint status, uint count) {
 // single: it gets a thread, and a chunk, of its own. Unless there are more than the planner made room for.
 DEVICE uint count_singles(Row row) { return RULES != 0 && row.counted <= most_singles ? row.counted : 0u; }
 
-struct Survivors { Span span; uint best; float scale; float temperature; };
+// Under adaptive-p the last three say how z is to favour a p near the target. Otherwise `inverse_total` is 0.
+struct Survivors { Span span; uint best; float scale; float temperature; float inverse_total; float target; float offset; };
 
 DEVICE Survivors everything_from(uint best) {
     Survivors kept;
@@ -752,19 +832,37 @@ DEVICE Survivors everything_from(uint best) {
     kept.best = best;
     kept.scale = 1.0f;
     kept.temperature = 1.0f;
+    kept.inverse_total = kept.target = kept.offset = 0.0f;
     return kept;
 }
 
 // No survivor is ahead of this, and it has the best one's key.
 DEVICE uvec2 first_rank(Survivors kept) { return wide_min(kept.span.first, uvec2(ALL_BITS, kept.best)); }
 
-DEVICE float z_of(Survivors kept, uint key) {
+DEVICE float z_by_score(Survivors kept, uint key) {
     float z = saturate(mul(saturate(sub(score_of(key), score_of(kept.best))), kept.scale));
     bool infinite_best = kept.best == INFINITE_KEY, finite_key = key != INFINITE_KEY;
     return either_float(infinite_best && finite_key, -HUGE, z);
 }
 
 DEVICE float probability_of(float z, float inverse_total) { return saturate(mul(exact_exp(z), inverse_total)); }
+
+DEVICE float remoteness(float p, float target) {
+    float x = mul(abs(saturate(sub(p, target))), INVERSE_WIDTH);
+    return saturate(mul(mul(SHARPNESS, saturate(mul(x, x))), reciprocal(add(1.0f, x))));
+}
+
+// Then z no longer falls with the rank.
+DEVICE bool is_attracted(Survivors kept) { return RARE_STAGES != 0 && kept.inverse_total != 0.0f; }
+
+DEVICE float z_of(Survivors kept, uint key) {
+    float z = z_by_score(kept, key);
+#if RARE_STAGES
+    if (is_attracted(kept) && z != -HUGE)
+        z = min(saturate(sub(kept.offset, remoteness(probability_of(z, kept.inverse_total), kept.target))), 0.0f);
+#endif
+    return z;
+}
 
 // The lowest key with score - best >= gap, for a gap <= 0.
 DEVICE uint key_within(Survivors kept, float gap) {
@@ -866,6 +964,8 @@ struct Stage {
     float centre;  // the z from which depth and nearness are measured
     uint note;     // for the filter's own use
     bool skipped;  // the stage's other steps do not run
+    uvec2 spread;  // for a user's stage: the scores' mean distance from the best, and their deviation
+    uint programs_done;  // pairs of words
 };
 
 DEVICE Cut cut_at(uint order, uint weight, uvec2 target) {
@@ -913,7 +1013,8 @@ DEVICE Stage first_stage(Survivors kept) {
     stage.cut = cut_at_count(NO_CUT, 0u);
     stage.end = WIDE_ZERO;
     stage.centre = 0.0f;
-    stage.note = 0u;
+    stage.note = stage.programs_done = 0u;
+    stage.spread = WIDE_ZERO;
     stage.skipped = false;
     return stage;
 }
@@ -1010,6 +1111,10 @@ DEVICE void top_h_stop_short(Row row, INOUT(Stage) stage) {
 
 DEVICE void top_k_cut(Row row, INOUT(Stage) stage) { stage.cut = cut_at_count(BY_SCORE, row_top_k); }
 
+DEVICE float in_scores(Survivors kept, float steps) { return saturate(mul(steps, uintBitsToFloat((254u - spread_exponent(kept)) << 23))); }
+
+DEVICE float mean_gap_of(Survivors kept, Totals totals) { return in_scores(kept, mul(to_float(totals.depth), reciprocal(float(totals.count)))); }
+
 DEVICE float deviation_of(Survivors kept, Totals totals) {
     // Moving the integer sums to a point near their mean is exact, and leaves nothing to cancel.
     float per_token = reciprocal(float(totals.count));
@@ -1019,7 +1124,7 @@ DEVICE float deviation_of(Survivors kept, Totals totals) {
     float mean = mul(float(int(offset.x)), per_token);
     float variance = sub(mul(to_float(squares), per_token), mul(mean, mean));
     if (variance <= 0.0f) return 0.0f;
-    return saturate(mul(exact_sqrt(variance), uintBitsToFloat((254u - spread_exponent(kept)) << 23)));
+    return in_scores(kept, exact_sqrt(variance));
 }
 
 DEVICE void top_n_sigma_end(Row row, INOUT(Stage) stage) {
@@ -1053,6 +1158,136 @@ DEVICE void xtc_drop_leaders(Row row, INOUT(Stage) stage) {
     stage.kept.span.first = stage.end;
     stage.kept.best = stage.end.y;
     stage.end = WIDE_ZERO;
+}
+
+DEVICE bool is_protected(uint block, uint column) {
+    return is_listed(vocab_start + column, block + row_protected_at + 1u, state[block + row_protected_at]);
+}
+
+DEVICE void xtc_count_protected(Row row, INOUT(Stage) stage) {
+    stage.note = row.block;
+    stage.end = just_ahead_of(stage.end);
+}
+
+DEVICE void xtc_drop_unless_protected(Row row, INOUT(Stage) stage) {
+    stage.end = wide_sub(stage.end, uvec2(1u, 0u));
+    if (stage.totals.count == 0u) xtc_drop_leaders(row, stage);
+    stage.end = WIDE_ZERO;
+}
+
+DEVICE void note_spread(Row row, INOUT(Stage) stage) {
+    stage.spread = floats(mean_gap_of(stage.kept, stage.totals), deviation_of(stage.kept, stage.totals));
+}
+
+DEVICE float with_sign_of(float value, float other) {
+    return uintBitsToFloat(floatBitsToUint(value) | floatBitsToUint(other) & SIGN);
+}
+
+DEVICE float quotient(float a, float b) {
+    if (b == 0.0f) return with_sign_of(LARGEST_SCORE, a);
+    float inverse = with_sign_of(reciprocal(max(abs(b), LEAST_DIVISOR)), b), rough = saturate(mul(a, inverse));
+    return add(rough, saturate(mul(saturate(sub(a, saturate(mul(rough, b)))), inverse)));
+}
+
+DEVICE float reading(Row row, Stage stage, uint operation) {
+    float total = total_weight(stage.totals), best = score_of(stage.kept.best);
+    switch (operation) {
+    case OPERATION_COUNT: return float(stage.totals.count);
+    case OPERATION_BEST_SCORE: return best;
+    case OPERATION_BEST_P: return reciprocal(total);
+    case OPERATION_ENTROPY: return add(exact_log(total), mean_depth(stage.totals));
+    case OPERATION_MEAN_SCORE: return sub(best, uintBitsToFloat(stage.spread.x));
+    case OPERATION_STD_SCORE: return uintBitsToFloat(stage.spread.y);
+    }
+    return to_float(uvec2(position_of(row), 0u));
+}
+
+DEVICE float arithmetic(uint operation, float a, float b) {
+    switch (operation) {
+    case OPERATION_EXP: return exact_exp(a);
+    case OPERATION_LOG: return exact_log(a);
+    case OPERATION_SQRT: return either_float(a < LEAST_SQUARE, 0.0f, exact_sqrt(a));
+    case OPERATION_ADD: return add(a, b);
+    case OPERATION_SUBTRACT: return sub(a, b);
+    case OPERATION_MULTIPLY: return mul(a, b);
+    case OPERATION_DIVIDE: return quotient(a, b);
+    case OPERATION_MINIMUM: return min(a, b);
+    case OPERATION_MAXIMUM: return max(a, b);
+    case OPERATION_LESS: return float(a < b);
+    case OPERATION_LESS_EQUAL: return float(a <= b);
+    }
+    return float(a == b);
+}
+
+DEVICE uint operate(uint operation, uint first, uint second) {
+    float a = uintBitsToFloat(first), b = uintBitsToFloat(second);
+    bool undefined = is_nan(first) || (operation >= OPERATION_ADD && is_nan(second));
+    undefined = undefined || ((operation == OPERATION_LOG || operation == OPERATION_SQRT) && first > SIGN);
+    undefined = undefined || (operation == OPERATION_DIVIDE && (first | second) == 0u);
+    return undefined ? NAN_BITS : floatBitsToUint(saturate(arithmetic(operation, a, b)));
+}
+
+// Its last value.
+DEVICE uint evaluate(Row row, Stage stage, uint first_pair, uint length) {
+    uint values[MAX_PROGRAM];
+    uint value = 0u;
+    ROLLED for (uint i = 0u; i < length; i++) {
+        uvec2 instruction = state_pairs[first_pair + i];
+        uint operation = instruction.x & 0xffu;
+        if (operation < OPERATION_CONSTANT) {
+            value = floatBitsToUint(saturate(reading(row, stage, operation)));
+        } else if (operation == OPERATION_CONSTANT) {
+            value = either(is_nan(instruction.y), NAN_BITS, floatBitsToUint(saturate(uintBitsToFloat(instruction.y))));
+        } else {
+            uint first = values[instruction.x >> 8 & 0xffu], second = values[instruction.x >> 16 & 0xffu];
+            if (operation != OPERATION_WHERE) value = operate(operation, first, second);
+            else value = is_nan(first) ? NAN_BITS : first != 0u ? second : values[instruction.x >> 24];
+        }
+        values[i] = value;
+    }
+    return value;
+}
+
+DEVICE void run_program(Row row, INOUT(Stage) stage) {
+    uint at = (row.block + row_programs_at >> 1) + stage.programs_done;
+    uvec2 head = state_pairs[at];
+    uint bits = evaluate(row, stage, at + 1u, head.x);
+    float value = uintBitsToFloat(bits);
+    stage.programs_done += head.x + 1u;
+    if (is_nan(bits)) return;
+    if (head.y == OUTCOME_WITH_P_AT_LEAST) {
+        stage.end = down_to_weight(stage.kept, mul(value, total_weight(stage.totals)));
+    } else if (head.y == OUTCOME_WITH_SCORE_AT_LEAST) {
+        stage.end = down_to(ordered(value));
+    } else if (head.y == OUTCOME_FIRST) {
+        stage.cut = cut_at_count(BY_RANK, uint(min(max(value, 1.0f), MOST_KEPT)));
+    } else if (head.y == OUTCOME_WITH_MASS) {
+        if (value < 1.0f) stage.cut = cut_at_share(BY_RANK, stage.totals.mass, uint(mul(max(value, 0.0f), 4294967296.0f)));
+    } else if (value <= 0.0f) {
+        keep_first(row, stage);
+    } else {
+        stage.kept.temperature = max(value, 1.0e-37f);
+        stage.kept.scale = reciprocal(stage.kept.temperature);
+    }
+}
+
+DEVICE void mirostat_end(Row row, INOUT(Stage) stage) {
+    float least_p = exact_exp2(-uintBitsToFloat(running_value(row).x));
+    stage.end = down_to_weight(stage.kept, mul(least_p, total_weight(stage.totals)));
+    if (stage.end.y > stage.kept.best) {
+        stage.end = WIDE_ZERO;
+        keep_first(row, stage);
+    }
+}
+
+DEVICE void adaptive_p_attract(Row row, INOUT(Stage) stage) {
+    uvec2 value = running_value(row);
+    float mean = saturate(mul(uintBitsToFloat(value.x), reciprocal(uintBitsToFloat(value.y)))), goal = row_running_goal;
+    float target = min(max(saturate(sub(add(goal, goal), mean)), 0.0f), 1.0f);
+    float inverse_total = reciprocal(total_weight(stage.totals)), best_p = probability_of(0.0f, inverse_total);
+    stage.kept.inverse_total = inverse_total;
+    stage.kept.target = target;
+    stage.kept.offset = remoteness(either_float(stage.totals.count == 1u || target >= best_p, best_p, target), target);
 }
 
 struct Winner { uint value; uvec2 rank; };  // the value is ordered(z + noise), or 0 if nobody won
@@ -1208,6 +1443,9 @@ DEVICE void add_spread(INOUT(Totals) totals, Stage stage, uvec2 rank, uint run) 
 
 DEVICE void add_ends(INOUT(Totals) totals, Stage stage, uint asks, uvec2 rank, uint run) {
     if ((asks & ASK_NEAR) != 0u && nearness_of(z_of(stage.kept, rank.y), stage.centre) < stage.end.x) return;
+#if RARE_STAGES
+    if ((asks & ASK_PROTECTED) != 0u && !is_protected(stage.note, ~rank.x)) return;
+#endif
     totals.count += run;
     totals.ends = max_each(totals.ends, uvec2(rank.y, ~rank.y));
 }
@@ -1252,7 +1490,7 @@ struct Prepared { Row row; uint best; bool has_nan; ChunkWords maxima; ChunkWord
 
 DEVICE uint race_bounds() { return scratch_at() + MAXIMA_AT + chunks + most_singles; }
 
-DEVICE bool wants_total() { return has_option(OPTION_TOTAL) || row_has(FLAG_PROCESSED_LOGPROBS); }
+DEVICE bool wants_total() { return has_option(OPTION_TOTAL) || row_has(FLAG_PROCESSED_LOGPROBS | FLAG_MIROSTAT); }
 
 // A collective, which reads the row's record and progress, and prepare's output, in one round of loads. A launch beside
 // another starts only once that one has awaited prepare.
@@ -1310,9 +1548,28 @@ DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint 
     scratch[at + SUMMARY_FIRST_KEY] = stage.kept.span.first.y;
     scratch[at + SUMMARY_LAST_ID] = stage.kept.span.last.x;
     scratch[at + SUMMARY_LAST_KEY] = stage.kept.span.last.y;
+#if RARE_STAGES
+    scratch[at + SUMMARY_INVERSE_TOTAL] = floatBitsToUint(stage.kept.inverse_total);
+    scratch[at + SUMMARY_TARGET] = floatBitsToUint(stage.kept.target);
+    scratch[at + SUMMARY_OFFSET] = floatBitsToUint(stage.kept.offset);
+#endif
 }
 
-// By one thread: reports the row, which may have no winner. For a plain step it also appends the token.
+// By one thread, for a plain step: reports the token, and appends it if it is new.
+DEVICE void publish_token(Row row, uint token, uint status, bool is_new) {
+    publish(result_index(0u), token);
+    publish_row(status, uint(token != NO_TOKEN));
+    if (has_option(OPTION_APPEND) && is_new) {
+        state[history_word(row, row.stored)] = token;
+        state[row.block + FIELD_LENGTH] = row.stored + 1u;
+        if ((status & STATUS_STOP) != 0u) state[row.block + FIELD_STOPPED] = token + 1u;
+#if RULES
+        slide_window(row, token);
+#endif
+    }
+}
+
+// By one thread: ends the row, which may have no winner.
 DEVICE void conclude(Row row, bool has_nan, Stage stage, Winner winner) {
     uint token = row.stopped - 1u, status = row.stopped != 0u ? STATUS_STOP : row_has(FLAG_LIVE) ? STATUS_FULL : STATUS_OK;
     if (is_drawing(row)) {
@@ -1320,18 +1577,13 @@ DEVICE void conclude(Row row, bool has_nan, Stage stage, Winner winner) {
         status = either(has_nan, STATUS_NAN, 0u) | either_if_any(winner.value, 0u, STATUS_EMPTY);
         if (is_stop(row, token)) status |= STATUS_STOP;
     }
-    if (has_option(OPTION_PUBLISH)) {
-        publish(result_index(0u), token);
-        publish_row(status, uint(token != NO_TOKEN));
-        if (has_option(OPTION_APPEND) && winner.value != 0u) {
-            state[history_word(row, row.stored)] = token;
-            state[row.block + FIELD_LENGTH] = row.stored + 1u;
-            if ((status & STATUS_STOP) != 0u) state[row.block + FIELD_STOPPED] = token + 1u;
-#if RULES
-            slide_window(row, token);
-#endif
-        }
+    if (has_option(OPTION_PUBLISH)) publish_token(row, token, status, winner.value != 0u);
+#if RARE_STAGES
+    if (has_running_value() && winner.value != 0u) {
+        float z = z_by_score(stage.kept, winner.rank.y);
+        advance_value(row, z, total_weight(stage.totals), probability_of(z, stage.kept.inverse_total));
     }
+#endif
     if (has_option(OPTION_SUMMARY)) write_summary(row, stage, winner, token, status);
 }
 
@@ -1360,7 +1612,7 @@ DEVICE bool takes_tile_masses(INOUT(Stage) stage, uint step) {
     Span span = stage.kept.span;
     bool everything = wide_equal(span.first, WIDE_MOST) && wide_equal(span.last, down_to(LOWEST_KEY));
     bool mass_only = (step & ~(FUNCTION_BITS | ENDS_STAGE)) == ASK_MASS;
-    if (vocab <= run_length || !everything || !mass_only || stage.kept.scale != row_mass_scale) return false;
+    if (vocab <= run_length || !everything || !mass_only || stage.kept.scale != row_mass_scale || is_attracted(stage.kept)) return false;
     uvec2 mass = WIDE_ZERO;
     ROLLED for (uint i = thread_id(); i * run_length < vocab; i += WORKGROUP_SIZE) mass = wide_add(mass, stored_rank(tile_masses_at(), i));
     stage.totals.mass = workgroup_sum(mass);
@@ -1389,7 +1641,7 @@ DEVICE uvec2 workgroup_scan_to_cut(Stage stage, uint count) {
 // The best among this thread's share of the workgroup's.
 DEVICE Winner draw_ranked(Survivors kept, Draw draw, uint count) {
     Winner leader = no_winner();
-    float least = draws_excess(draw) ? -HUGE : LEAST_NOISE;  // the winner reaches this
+    float least = draws_excess(draw) || is_attracted(kept) ? -HUGE : LEAST_NOISE;  // the winner reaches this
     ROLLED for (uint i = thread_id(); i < count; i += WORKGROUP_SIZE) {
         uvec2 rank = ranked(i);
         if (wide_less(rank, kept.span.last)) break;
@@ -1485,7 +1737,7 @@ DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint ste
     ROLLED while (again) {
         begin_round(pass, stage);
         pass.totals = no_totals();
-        pass.least = pass.inverse_total != 0.0f ? -HUGE : LEAST_NOISE;
+        pass.least = pass.inverse_total != 0.0f || is_attracted(stage.kept) ? -HUGE : LEAST_NOISE;
         run_pass(row, source, stage, pass);
         again = false;
         if (pass.asks == DRAWS) {
@@ -1529,6 +1781,14 @@ DEVICE void call_function(Row row, INOUT(Stage) stage, uint step) {
     case 20u: xtc_count_leaders(row, stage); break;
     case 21u: xtc_find_last_leader(row, stage); break;
     case 22u: xtc_drop_leaders(row, stage); break;
+#if RARE_STAGES
+    case 23u: xtc_count_protected(row, stage); break;
+    case 24u: xtc_drop_unless_protected(row, stage); break;
+    case 25u: note_spread(row, stage); break;
+    case 26u: run_program(row, stage); break;
+    case 27u: adaptive_p_attract(row, stage); break;
+    case 28u: mirostat_end(row, stage); break;
+#endif
     }
 }
 
@@ -1551,6 +1811,7 @@ DEVICE Winner run_steps(Row row, INOUT(Source) source, INOUT(Stage) stage, uint 
 DEVICE void run() {
     clear_histogram();
     Prepared prepared = await_prepared(false);
+    if (RARE_STAGES != 0 && !is_in_turn()) return;
     Source source;
     source.count = vocab;
     Stage stage = first_stage(everything_from(is_drawing(prepared.row) ? prepared.best : 0u));

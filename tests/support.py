@@ -39,7 +39,7 @@ MIXED = [
     SamplingParams(typical_p=0.8, xtc_probability=0.5, xtc_threshold=0.02, seed=5),
     SamplingParams(top_k=1000, frequency_penalty=0.5, no_repeat_ngram_size=3, logit_bias={0: 1.5}, seed=6),
 ]
-FIELDS = ("tokens", "status", "counts", "logprobs", "ranks", "top_ids", "top_logprobs")
+FIELDS = ("tokens", "status", "counts", "logprobs", "ranks", "top_ids", "top_logprobs", "id_logprobs")
 
 
 def random_logits(seed, *shape):

@@ -11,6 +11,7 @@ from ..errors import ParameterError
 from ..params import SamplingParams
 from ..presets.request import Tokenize
 from ..rules.declared import FIELDS
+from ..rules.own_stages.programs import OwnStage
 
 _PRESETS = {
     "hf": SamplingParams.from_hf,
@@ -36,6 +37,15 @@ def _biases(text: str) -> dict[int, float]:
     return {int(token): float(bias) for token, bias in (pair.split("=") for pair in _members(text))}
 
 
+def _biased_words(text: str) -> list[tuple[list[int], float]]:
+    pairs = (pair.split("=") for pair in _members(text))
+    return [([int(token) for token in word.split("+")], float(bias)) for word, bias in pairs]
+
+
+def _forced(text: str) -> dict[int, int]:
+    return {int(position): int(token) for position, token in (pair.split("=") for pair in _members(text))}
+
+
 # How a value of each type is written, and what reads it.
 _FORMS: dict[Any, tuple[str, Callable[[str], Any]]] = {
     float: ("NUMBER", float),
@@ -44,6 +54,9 @@ _FORMS: dict[Any, tuple[str, Callable[[str], Any]]] = {
     Sequence[int]: ("ID,...", _ids),
     Sequence[Sequence[int]]: ("ID+ID,...", _words),
     Mapping[int, float]: ("ID=BIAS,...", _biases),
+    Mapping[int, int]: ("POSITION=ID,...", _forced),
+    Sequence[tuple[Sequence[int], float]]: ("ID+ID=BIAS,...", _biased_words),
+    Sequence[OwnStage]: ("JSON", json.loads),
 }
 
 

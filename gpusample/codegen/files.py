@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -20,15 +21,13 @@ def _stub() -> str:
         "from dataclasses import dataclass",
         "from typing import Literal",
         "",
+        "from .own_stages.programs import OwnStage",
+        "",
         "@dataclass(frozen=True, kw_only=True)",
         "class AllFields:",
     ]
     for name, kind, default, _ in FIELDS.values():
-        spelled = (
-            kind.__name__
-            if type(kind) is type
-            else str(kind).replace("collections.abc.", "").replace("typing.", "")
-        )
+        spelled = kind.__name__ if type(kind) is type else re.sub(r"(\w+\.)+", "", str(kind))
         lines.append(f"    {name}: {spelled} = {default!r}".replace("'", '"'))
     return "\n".join(lines) + "\n"
 

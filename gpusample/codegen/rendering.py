@@ -14,10 +14,11 @@ import numpy as np
 
 from .. import limits
 from ..backends.kernels import TABLE_WORDS
-from ..layout import arguments, records, scratch, steps
+from ..layout import arguments, lists, records, scratch, steps
 from ..layout.arguments import BUFFERS, ONE_TYPE, SCALARS, BufferArgument
 from ..layout.results import Status
-from ..rules import exact, filters, noise, stages
+from ..rules import exact, filters, noise, stages, survivors
+from ..rules.own_stages import evaluation, programs
 from .pruning import names_in, reachable
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
@@ -52,7 +53,19 @@ def _environment() -> jinja2.Environment:
         loader=jinja2.FileSystemLoader(TEMPLATES), undefined=jinja2.StrictUndefined, trim_blocks=True
     )
     environment.filters["float32"] = _float32
-    for module in (arguments, exact, limits, noise, records, stages, steps):
+    for module in (
+        arguments,
+        evaluation,
+        exact,
+        limits,
+        lists,
+        noise,
+        programs,
+        records,
+        stages,
+        steps,
+        survivors,
+    ):
         environment.globals[module.__name__.rpartition(".")[2]] = module
     environment.globals.update(
         Status=Status,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from ..backends.base import Device
 from ..backends.results import Output
 from ..inputs.calls import Call, TokenRange
+from ..rules.history import History
 from ..rules.settings import Settings
 from .changes import Changes
 from .ledger import Entry, Group, Ledger, Pin
@@ -46,7 +46,7 @@ class Engine:
     def lengths(self, entries: list[Entry]) -> list[int]:
         return [len(entry.history) for entry in entries]
 
-    def history(self, entry: Entry) -> Any:
+    def history(self, entry: Entry) -> History:
         return entry.history
 
     def may_overflow(self, entries: list[Entry], room: int) -> bool:
@@ -62,8 +62,12 @@ class Engine:
     def release(self, changes: Changes, entries: list[Entry]) -> None:
         """For sequences that close."""
 
-    def update(self, changes: Changes, entry: Entry, settings: Settings, seed: int) -> None:
-        """For a sequence that gets other settings."""
+    def update(
+        self, changes: Changes, entry: Entry, settings: Settings, seed: int, history: History | None
+    ) -> None:
+        """For a sequence that gets other settings, and perhaps another history."""
+        if history is not None:
+            changes.set(entry, history=history)
 
     def open_batch(self, changes: Changes, pin: Pin) -> None:
         """For a new batch, whose rows are idle."""

@@ -13,11 +13,12 @@ from ..backends.queue import UNBOUND
 from ..backends.results import Delivery, Output
 from ..errors import ParameterError
 from ..inputs.array_libraries import Library
-from ..inputs.calls import Action, Call, TokenRange
+from ..inputs.calls import Call, TokenRange
 from ..layout.blocks import stop_token
 from ..layout.needs import PENALTIES, SEARCHES
 from ..layout.results import Fields
 from ..limits import MAX_HISTORY
+from ..rules.history import History
 from ..rules.settings import Settings
 from .base import Engine, Memory
 from .changes import Changes
@@ -61,7 +62,7 @@ class GpuEngine(Engine):
         library, width = call.inputs["logits"].library, self.vocabulary.size if call.expansion else 0
         if not group.entries:
             expanded = np.zeros((0, width), np.float32) if width else None
-            return Output(Fields.of(0, call.positions, -1), library, np.zeros(0, np.int32), expanded)
+            return Output(Fields.of(0, call.positions, -1, 0), library, np.zeros(0, np.int32), expanded)
         output: Output = self._in_order(self._draw, call, group, library, width)
         return output
 
@@ -98,9 +99,9 @@ class GpuEngine(Engine):
                 entry.block.base = length - entry.block.meter.tokens
         return [known.get(entry, len(entry.history)) for entry in entries]
 
-    def history(self, entry: Entry) -> Any:
+    def history(self, entry: Entry) -> History:
         with self._placement.apart_from_graphs():
-            return self._placement.state.history(entry.block) if entry.block else entry.history
+            return self._placement.state.history(entry) if entry.block else entry.history
 
     def may_overflow(self, entries: list[Entry], room: int) -> bool:
         return any(length_bound(entry) + room > entry.longest for entry in entries)
@@ -111,9 +112,14 @@ class GpuEngine(Engine):
             if entry.pin:
                 self._placement.note_rows(changes, entry.pin, [entry.row])
 
-    def update(self, changes: Changes, entry: Entry, settings: Settings, seed: int) -> None:
+    def update(
+        self, changes: Changes, entry: Entry, settings: Settings, seed: int, history: History | None
+    ) -> None:
         if entry.pin:  # any other is placed again by the next call that needs it
-            self._arrange_members(changes, [wish_for(self.vocabulary, entry, settings=settings, seed=seed)])
+            wish = wish_for(self.vocabulary, entry, settings=settings, seed=seed, history=history)
+            self._arrange_members(changes, [wish])
+        elif history is not None:
+            self._placement.state.remove(changes, entry, history)
 
     def open_batch(self, changes: Changes, pin: Pin) -> None:
         self._placement.open_batch(changes, pin)
@@ -176,7 +182,7 @@ class GpuEngine(Engine):
     def _draw(self, call: Call, group: Group, library: Library, width: int) -> Output:
         located = self._locate(call, group)
         if located is None:
-            fields = Fields.of(len(group.entries), call.positions, group.needs.top_n)
+            fields = Fields.of(len(group.entries), call.positions, group.needs.top_n, group.needs.id_n)
             return self._draw_in_pages(call, group, self._queue.deliver(fields, library, width))
         workspace, planned = located
         delivery = self._queue.deliver(planned.fields, library, width)
@@ -300,22 +306,26 @@ class GpuEngine(Engine):
         entries, looking = group.members, replace(call, append=False)
         self.lengths(entries)
         scratch = self._least_scratch(call, group)
+        values = {}
         for first, page in list(self._pages(entries, call.room, scratch)):
             self._admit(page, call.room, scratch)
             workspace, planned = self._list_and_plan(looking, self._note_places(page, first, group), scratch)
             workspace.run(looking, planned, self._placement.settle(), delivery)
+            for entry in page:
+                if entry.block.layout.running_at:
+                    values[entry] = self._placement.state.values_ahead(entry.block, call.positions)
         output = delivery.output()
         if call.append:
             drawn = np.array(output.head()[: len(entries) * call.positions]).reshape(len(entries), -1)
             histories = self._histories(entries)
-            rows = zip(entries, map(histories.get, entries), drawn, strict=True)
-            self._rewrite(
-                {
-                    entry: edited(Action.ACCEPT, entry, history, tokens)
-                    for entry, history, tokens in rows
-                    if stop_token(entry.settings, history, entry.prompt_length) is None
-                }
-            )
+            extended = {}
+            for entry, tokens in zip(entries, drawn, strict=True):
+                history, kept = histories[entry], tokens[tokens >= 0]
+                if stop_token(entry.settings, history.tokens, entry.prompt_length) is None:
+                    extended[entry] = history.extended(
+                        kept, values[entry][: len(kept)] if entry in values else None
+                    )
+            self._rewrite(extended)
         return output
 
     def _pages(self, entries: list[Entry], room: int, scratch: int) -> Iterator[tuple[int, list[Entry]]]:
@@ -331,14 +341,14 @@ class GpuEngine(Engine):
             words += size
         yield first, entries[first:]
 
-    def _histories(self, entries: list[Entry]) -> dict[Entry, Any]:
+    def _histories(self, entries: list[Entry]) -> dict[Entry, History]:
         if sum(1 for entry in entries if entry.block) <= _FEW_HISTORIES:
             return {entry: self.history(entry) for entry in entries}
         with self._placement.apart_from_graphs():
             resident = self._placement.state.histories()
         return {entry: resident.get(entry, entry.history) for entry in entries}
 
-    def _rewrite(self, histories: dict[Entry, Any]) -> None:
+    def _rewrite(self, histories: dict[Entry, History]) -> None:
         """Gives sequences other histories, all at once. Those outside a batch wait on the host."""
         changes, state = self.ledger.changes(), self._placement.state
         members = [

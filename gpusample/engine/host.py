@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from ..backends.results import Output
 from ..inputs.calls import Action, Call
 from ..limits import MAX_TOKEN_ID
+from ..rules.history import History
 from .base import Engine
 from .host_draw import HostDraw
 from .ledger import Entry, Group
 
 
-def edited(action: Action, entry: Entry, history: Any, given: Any) -> Any:
+def edited(action: Action, entry: Entry, history: History, given: Any) -> History:
     """A history after one row of an accept or a rewind."""
     if action == Action.REWIND:
-        return history[: max(entry.prompt_length, len(history) - max(int(given[0]), 0))]
-    tokens = given[(given >= 0) & (given <= MAX_TOKEN_ID)].astype(np.int32)
-    return np.append(history, tokens)[: entry.longest]
+        return history.first(max(entry.prompt_length, len(history) - max(int(given[0]), 0)))
+    return history.extended(given[(given >= 0) & (given <= MAX_TOKEN_ID)]).first(entry.longest)
 
 
 class HostEngine(Engine):
@@ -37,7 +35,7 @@ class HostEngine(Engine):
             {entry: edited(call.action, entry, entry.history, given) for entry, given in rows if entry}
         )
 
-    def _set_histories(self, histories: dict[Entry, Any]) -> None:
+    def _set_histories(self, histories: dict[Entry, History]) -> None:
         changes = self.ledger.changes()
         for entry, history in histories.items():
             changes.set(entry, history=history)

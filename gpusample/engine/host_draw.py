@@ -11,10 +11,13 @@ from ..inputs.calls import Call, Expansion, TokenRange
 from ..layout.blocks import stop_token
 from ..layout.results import Fields, Status
 from ..rules import draw, logprobs
+from ..rules.amendments.loops import closes_a_loop
 from ..rules.exact import HUGE
+from ..rules.history import History
 from ..rules.recipe import recipe_of
 from ..rules.reference import survivors_of
 from ..rules.row import Row
+from ..rules.settings import logprob_count
 from ..rules.survivors import Survivors
 from .ledger import Entry, Group
 
@@ -26,23 +29,27 @@ class HostDraw:
 
     def __init__(self, vocabulary: TokenRange, call: Call, group: Group) -> None:
         self.call, self.vocabulary = call, vocabulary
-        self.histories: dict[Entry, Any] = {}
-        fields = Fields.of(len(group.entries), call.positions, group.needs.top_n)
+        self.histories: dict[Entry, History] = {}
+        fields = Fields.of(len(group.entries), call.positions, group.needs.top_n, group.needs.id_n)
         words = np.full(fields.words, -1, np.int32)
-        self.tokens, self.status, self.counts, logprob_bits, self.ranks, self.top_ids, top_bits = np.split(
-            words,
-            [
-                fields.status,
-                fields.counts,
-                fields.logprobs,
-                fields.ranks,
-                fields.top_ids,
-                fields.top_logprobs,
-            ],
+        self.tokens, self.status, self.counts, logprob_bits, self.ranks, self.top_ids, top_bits, id_bits = (
+            np.split(
+                words,
+                [
+                    fields.status,
+                    fields.counts,
+                    fields.logprobs,
+                    fields.ranks,
+                    fields.top_ids,
+                    fields.top_logprobs,
+                    fields.id_logprobs,
+                ],
+            )
         )
         self.logprobs, self.top_logprobs = logprob_bits.view(np.float32), top_bits.view(np.float32)
+        self.id_logprobs = id_bits.view(np.float32)
         self.status[:] = self.counts[:] = 0
-        self.logprobs[:] = self.top_logprobs[:] = -np.inf
+        self.logprobs[:] = self.top_logprobs[:] = self.id_logprobs[:] = -np.inf
         dropped = -np.inf if call.expansion == Expansion.SCORES else 0
         expanded = (
             np.full((fields.rows, self.vocabulary.size), dropped, np.float32) if call.expansion else None
@@ -67,18 +74,30 @@ class HostDraw:
                 open_rows, lots, tokens, strict=True
             ):
                 self._record(row, position, inputs, survivors, token)
-                self.histories[entry] = np.append(inputs.history, np.int32(token))
-                if token in entry.settings.stop_token_ids:
-                    self.status[row] |= Status.STOP
-                elif passed and token == self._draft(row, position):
+                self._append(entry, inputs, survivors, token)
+                ends = Status.STOP * (token in entry.settings.stop_token_ids) | Status.LOOP * closes_a_loop(
+                    inputs, token
+                )
+                self.status[row] |= ends
+                if passed and not ends and token == self._draft(row, position):
                     rows.append((row, entry))
 
+    def _append(self, entry: Entry, inputs: Row, survivors: Survivors, token: int) -> None:
+        values = None
+        if rule := recipe_of(entry.settings).running:
+            drawn = int(np.argmax(survivors.columns == token - self.vocabulary.start))
+            values = [rule.advance(inputs, survivors, drawn)]
+        self.histories[entry] = self.histories.get(entry, entry.history).extended([token], values)
+
     def _repeat_stop(self, row: int, entry: Entry) -> bool:
-        token = stop_token(entry.settings, entry.history, entry.prompt_length)
+        token = stop_token(entry.settings, entry.history.tokens, entry.prompt_length)
         if token is None:
             return False
         self.tokens[row * self.call.positions], self.status[row], self.counts[row] = token, Status.STOP, 1
-        if self.call.expansion and 0 <= token - self.vocabulary.start < self.vocabulary.size:
+        if (
+            self.call.expansion == Expansion.PROBS
+            and 0 <= token - self.vocabulary.start < self.vocabulary.size
+        ):
             self.output.expanded[row, token - self.vocabulary.start] = 1
         return True
 
@@ -94,12 +113,13 @@ class HostDraw:
             recipe_of(entry.settings).operands,
             entry.seed,
             len(history) - entry.prompt_length,
-            history,
+            history.tokens,
             entry.prompt_length,
             self.vocabulary.start,
             given["logits"].float32_row(index, size),
             given["unconditional"].float32_row(index, size) if "unconditional" in given else None,
             self._mask(index),
+            history.latest_value,
         )
         if np.isnan(inputs.logits).any():
             self.status[row] |= Status.NAN
@@ -126,7 +146,7 @@ class HostDraw:
 
     def _lot(self, row: int, position: int, inputs: Row, survivors: Survivors) -> tuple[draw.Lot, bool]:
         draft, probabilities = self._draft(row, position), self.call.inputs.get("draft_probs")
-        if draft is None or probabilities is None:
+        if draft is None or probabilities is None or survivors.forced:
             return draw.plain_lot(inputs, survivors), True
         q = probabilities.float32_row(row * (self.call.positions - 1) + position, self.vocabulary.size)
         return draw.draft_lot(inputs, survivors, draft, q)
@@ -135,8 +155,10 @@ class HostDraw:
         index = row * self.call.positions + position
         self.tokens[index] = token
         self.counts[row] += 1
-        if inputs.settings.logprobs is not None:
-            report = logprobs.report(inputs, survivors, token, inputs.settings.logprobs)
+        if (count := logprob_count(inputs.settings)) is not None:
+            report = logprobs.report(inputs, survivors, token, count)
+            first = index * self.output.fields.id_n
+            self.id_logprobs[first : first + len(report.id_logprobs)] = report.id_logprobs
             self.logprobs[index], self.ranks[index] = report.logprob, report.rank
             first = index * self.output.fields.top_n
             self.top_ids[first : first + len(report.top_ids)] = report.top_ids

@@ -11,10 +11,11 @@ import numpy as np
 
 from ..layout.needs import Needs, merged, needs_of
 from ..limits import MAX_HISTORY
+from ..rules.history import History
 from ..rules.settings import Settings
 from .changes import Changes
 
-NO_HISTORY = np.zeros(0, np.int32)
+NO_HISTORY = History(np.zeros(0, np.int32))
 _NEEDS = attrgetter("needs")
 
 
@@ -27,10 +28,10 @@ class Entry:
 
     __slots__ = ("block", "history", "needs", "pin", "prompt_length", "row", "seed", "settings", "stateless")
 
-    def __init__(self, settings: Settings, seed: int | None, history: Any, prompt_length: int) -> None:
+    def __init__(self, settings: Settings, seed: int | None, history: History, prompt_length: int) -> None:
         self.settings, self.needs = settings, needs_of(settings)
         self.seed = _or_random(seed)
-        self.history = history  # int32; replaced, never written to
+        self.history = history
         self.prompt_length = prompt_length
         self.pin: Pin | None = None  # the batch that it is in, at `row`
         self.row = 0

@@ -17,7 +17,7 @@ from ..layout.blocks import head_of, layout_of
 from ..layout.records import RECORD_WORDS
 from .base import Memory
 from .changes import Changes
-from .ledger import Entry, Ledger, Pin
+from .ledger import NO_HISTORY, Entry, Ledger, Pin
 from .planner import DrawPlan, Planner, Rows
 from .state import IDLE_BLOCK, State, Wish, wish_for
 from .workspace import Workspace, table_words
@@ -114,7 +114,7 @@ class Placement:
         self._replace_state(
             changes,
             State(self._queue, self._vocabulary),
-            dict.fromkeys(self.state.resident, np.zeros(0, np.int32)),
+            dict.fromkeys(self.state.resident, NO_HISTORY),
         )
 
     def can_list(self, rows: int) -> bool:

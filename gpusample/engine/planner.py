@@ -9,8 +9,8 @@ from ..backends.base import Gpu
 from ..backends.kernels import Kernel, Launch
 from ..inputs.calls import Action, Call, Expansion, TokenRange
 from ..layout import scratch
-from ..layout.arguments import ONE_TYPE, SLOTS, Option
-from ..layout.needs import BOUNDED, COUNTED, PENALTIES, RESCORING, SEARCHES, Needs, Route
+from ..layout.arguments import ONE_TYPE, SLOTS, TURN_SHIFT, Option
+from ..layout.needs import AMENDING, BOUNDED, COUNTED, PENALTIES, RESCORING, RUNNING, SEARCHES, Needs, Route
 from ..layout.results import Fields
 from ..layout.scratch import FEW_CANDIDATES, PACK, PREPARE_WORKGROUP, SEARCHED_AT_ONCE
 from ..layout.sizes import round_up
@@ -89,7 +89,10 @@ class DrawPlan:
         """`frugal` says that memory is limited."""
         needs, size, device = rows.needs, planner.vocabulary.size, planner.device
         self._planner, self._call, self._needs = planner, call, needs
-        self._fields, draws = Fields.of(rows.total, call.positions, needs.top_n), rows.total * call.positions
+        self._fields, draws = (
+            Fields.of(rows.total, call.positions, needs.top_n, needs.id_n),
+            rows.total * call.positions,
+        )
         self._sort = self._sorts(rows, frugal)
         self._wants_total = call.expansion == Expansion.PROBS or "draft_probs" in call.inputs
         self._race = Route.RACE in needs.routes and not (self._sort or self._wants_total or call.expansion)
@@ -151,6 +154,7 @@ class DrawPlan:
             "DRAFT_PROBS": "draft_probs" in inputs,
             "MANY": Route.MANY in needs.routes,
             "ANY_ORDER": Route.ANY_ORDER in needs.routes,
+            "RARE_STAGES": needs.rare - AMENDING,
             "RACE": self._race,
             "RAW_SUMS": self._raw,
             ONE_TYPE[inputs["logits"].dtype]: True,
@@ -190,7 +194,8 @@ class DrawPlan:
         processed = "processed" in self._needs.logprob_modes
         # What scores the row again must do so before the history changes.
         publishes = call.action == Action.DRAW and not (call.append and (processed or call.expansion))
-        options = self._options(publishes)
+        amends = bool(self._needs.rare & AMENDING)
+        options = self._options(publishes and not amends)
         scalars = {
             "vocab": size,
             "vocab_start": start,
@@ -201,6 +206,7 @@ class DrawPlan:
         scalars |= {
             "logprobs_at": fields.logprobs,
             "top_n": max(fields.top_n, 0),
+            "id_n": fields.id_n,
             **self._scratch,
             **placements,
         }
@@ -233,15 +239,21 @@ class DrawPlan:
                 run_length *= 2
 
         shortcuts = self._shortcuts()
-        for place, name in enumerate(shortcuts):
-            add(kernel(name), 1, Option.TWO_SHORTCUTS * (len(shortcuts) - 1) | Option.BESIDE * place)
-        if not shortcuts:
-            add(variants.alone(kernel("general")), 1, Option.EVERY_ROW)
+        two = Option.TWO_SHORTCUTS * (len(shortcuts) == 2)
         logprobs = variants.smallest("logprobs", features if processed else set())
-        if self._contents.survey:
-            add(logprobs, 1, Option.SURVEY_ONLY | Option.BESIDE)
-        if shortcuts:
-            add(kernel("general"), on_demand=publishes)  # commit could not run twice
+        # A running value depends on the draw before it, so such rows take their positions in turn.
+        for turn in range(call.positions if self._needs.rare & RUNNING else 1):
+            in_turn = turn << TURN_SHIFT
+            for place, name in enumerate(name for name in shortcuts if not (turn and name == "race")):
+                add(kernel(name), 1, in_turn | two | Option.BESIDE * place)
+            if not shortcuts:
+                add(variants.alone(kernel("general")), 1, in_turn | Option.EVERY_ROW)
+            if self._contents.survey and not turn:
+                add(logprobs, 1, Option.SURVEY_ONLY | Option.BESIDE)
+            if shortcuts:  # commit and amend could not run twice
+                add(kernel("general"), 1, in_turn, on_demand=publishes and not amends)
+            if amends:
+                add(kernel("amend"), 1, in_turn | Option.PUBLISH * publishes)
 
         if self._needs.logprob_modes:
             add(logprobs, 1, Option.SURVEYED * self._contents.survey)

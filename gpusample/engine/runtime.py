@@ -16,6 +16,8 @@ from ..inputs import values
 from ..inputs.array_libraries import NUMPY, Library
 from ..inputs.calls import Call, TokenRange
 from ..layout.needs import check_within, needs_of
+from ..rules.history import History
+from ..rules.recipe import recipe_of
 from ..rules.settings import Settings
 from . import dispatch
 from .base import Engine
@@ -119,7 +121,12 @@ class Runtime:
         if entry.pin:
             check_within(needs_of(settings), entry.pin.needs)
         changes.set(entry, settings=settings, needs=needs_of(settings), seed=seed)
-        self._commit(changes, self.engine.update, entry, settings, seed)
+        history = None
+        if (
+            recipe_of(settings).running is not recipe_of(entry.settings).running
+        ):  # the old values mean nothing
+            history = History(self.engine.history(entry).tokens)
+        self._commit(changes, self.engine.update, entry, settings, seed, history)
 
     def release(self, *closing: Entry) -> None:
         entries, changes = [entry for entry in closing if entry in self.ledger.entries], self.ledger.changes()

@@ -6,7 +6,7 @@ of another basis. The host never needs its length for that, only an upper bound.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from ..layout.blocks import Head, Layout, head_of, layout_of, pack, pack_record,
 from ..layout.records import FIELDS, PROGRESS, RECORD_WORDS
 from ..layout.sizes import power_of_two
 from ..limits import MAX_HISTORY
+from ..rules.history import History
 from ..rules.settings import Settings
 from .changes import Changes
 from .ledger import NO_HISTORY, Entry, Pin
@@ -62,7 +63,7 @@ class Wish(NamedTuple):
     pin: Pin | None
     head: Head
     layout: Layout
-    history: Any = None
+    history: History | None = None
 
 
 def length_bound(entry: Entry) -> int:
@@ -107,6 +108,17 @@ def _allot(top: int, free: dict[int, list[int]], wishes: Iterable[Wish]) -> tupl
     return places, top
 
 
+def _history_in(read: Callable[[int, int], Any], entry: Entry) -> History:
+    at, layout = entry.block.at, entry.block.layout
+    length, first = int(read(at + FIELDS["length"], 1)[0]), max(entry.prompt_length, 0)
+    tokens = read(at + layout.history_at, length)
+    if not layout.running_at:
+        return History(tokens)
+    return History(
+        tokens, read(at + layout.running_at + 2 * first, 2 * (length - first)).view(np.float32).reshape(-1, 2)
+    )
+
+
 class State:
     """A buffer and the blocks in it. What a sequence can notice changes only through `changes`."""
 
@@ -141,7 +153,7 @@ class State:
     def place(self, changes: Changes, wishes: list[Wish]) -> list[int]:
         """Writes the wishes' blocks to free space. Returns those that `recount` must still complete."""
         assert self.buffer
-        images, moves, unfinished = [], [], []
+        images, running, moves, unfinished = [], [], [], []
         old_top, free = self._space()
         places, top = _allot(old_top, free, wishes)
         changes.set(self, _top=top, _free=free)
@@ -155,8 +167,15 @@ class State:
             # A graph's replays add tokens that the host never hears of.
             block = Block(at, layout, head, settings, seed, layout.capacity if pin else length, _UNMETERED)
             record = pack_record(head, layout, seed, entry.prompt_length)
-            stop = stop_token(settings, history, entry.prompt_length)
-            images.append((at, layout.words, pack(head, record, history, stop)))
+            stop = stop_token(settings, history.tokens, entry.prompt_length)
+            images.append((at, layout.words, pack(head, record, history.tokens, stop)))
+            if layout.running_at and length and moving:
+                moves.append((at + layout.running_at, old.at + old.layout.running_at, 2 * length))
+            elif layout.running_at and length > entry.prompt_length >= 0:
+                values = history.values_of_last(length - entry.prompt_length)
+                running.append(
+                    (at + layout.running_at + 2 * entry.prompt_length, values.view(np.uint32).ravel())
+                )
             if length and moving:
                 moves.append((at + FIELDS["length"], old.at + FIELDS["length"], 1))
                 moves.append((at + layout.history_at, old.at + old.layout.history_at, length))
@@ -166,6 +185,8 @@ class State:
             changes.set(entry, block=block, history=NO_HISTORY)
             changes.call(self.resident.add, entry)
         self._upload(images)
+        for at, words in running:  # after the images, whose gaps may cover them
+            self._queue.write(self.buffer, at, words)
         for target, source, count in moves:
             self._queue.copy(self.buffer, target, self.buffer, source, count)
         return unfinished
@@ -182,31 +203,41 @@ class State:
         block.head, block.seed, block.settings = head, entry.seed, entry.settings
         return True
 
-    def remove(self, changes: Changes, entry: Entry, history: Any) -> None:
+    def remove(self, changes: Changes, entry: Entry, history: History) -> None:
         """The entry leaves the device, with this history."""
         self._free_block(changes, entry)
         changes.set(entry, block=None, history=history)
         changes.call(self.resident.discard, entry)
 
     def length(self, block: Block) -> int:
-        assert self.buffer
-        return int(self._queue.read(self.buffer, block.at + FIELDS["length"], 1)[0])
+        return int(self._read(block.at + FIELDS["length"], 1)[0])
 
-    def history(self, block: Block) -> Any:
-        assert self.buffer
-        return self._queue.read(self.buffer, block.at + block.layout.history_at, self.length(block)).view(
-            np.int32
-        )
+    def history(self, entry: Entry) -> History:
+        return _history_in(self._read, entry)
 
-    def histories(self) -> dict[Entry, Any]:
+    def histories(self) -> dict[Entry, History]:
         """Of every resident, in one read."""
         if not (self.buffer and self.resident):
             return {}
-        words, histories = self._queue.read(self.buffer, 0, self._top).view(np.int32), {}
-        for entry in self.resident:
-            start = entry.block.at + entry.block.layout.history_at
-            histories[entry] = words[start : start + words[entry.block.at + FIELDS["length"]]].copy()
-        return histories
+        words = self._read(0, self._top)
+        return {
+            entry: _history_in(lambda at, count: words[at : at + count].copy(), entry)
+            for entry in self.resident
+        }
+
+    def values_ahead(self, block: Block, count: int) -> Any:
+        """The running values that a draw has left past the history's end, without appending its tokens."""
+        length = self.length(block)
+        count = min(count, block.layout.capacity - length)
+        return (
+            self._read(block.at + block.layout.running_at + 2 * length, 2 * count)
+            .view(np.float32)
+            .reshape(-1, 2)
+        )
+
+    def _read(self, at: int, count: int) -> Any:
+        assert self.buffer
+        return self._queue.read(self.buffer, at, count).view(np.int32)
 
     def _free_block(self, changes: Changes, entry: Entry) -> None:
         if entry in self.resident:

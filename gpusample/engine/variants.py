@@ -20,6 +20,7 @@ _OTHERS = (
     "logprobs",
     "expand",
     "search",
+    "amend",
     "commit",
     "accept",
     "rewind",

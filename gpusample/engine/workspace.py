@@ -155,7 +155,9 @@ class Workspace:
             self._piece(call, plan, rows.first + done, min(at_once, rows.size - done), done)
             for done in starts
         ]
-        planned = Pieces(pieces, closing, Fields.of(rows.total, call.positions, rows.needs.top_n))
+        planned = Pieces(
+            pieces, closing, Fields.of(rows.total, call.positions, rows.needs.top_n, rows.needs.id_n)
+        )
         self.scratch.remember(_key(call, rows, limit), planned)
         return planned
 

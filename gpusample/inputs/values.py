@@ -6,12 +6,14 @@ import numbers
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..errors import ParameterError
 from ..limits import MAX_INTEGER_BITS, MAX_ITEMS, MAX_TOKEN_ID
+
+_Value = TypeVar("_Value")
 
 
 class _Brief(reprlib.Repr):
@@ -111,9 +113,9 @@ def check_length(name: str, value: Any, what: str, most: int = MAX_ITEMS) -> Non
         raise ParameterError(name, f"{name} must hold at most {most} {what}")
 
 
-def items(name: str, value: Any, what: str) -> tuple[Any, ...]:
+def items(name: str, value: Any, what: str, most: int = MAX_ITEMS) -> tuple[Any, ...]:
     """The members of a list, set, array or other iterable of `what`."""
-    check_length(name, value, what)
+    check_length(name, value, what, most)
     if hasattr(value, "tolist"):  # NumPy, CuPy and PyTorch
         try:
             value = value.tolist()
@@ -121,8 +123,8 @@ def items(name: str, value: Any, what: str) -> tuple[Any, ...]:
             raise ParameterError(name, f"{name} cannot be read: {error}") from None
     if isinstance(value, str | bytes | bytearray | Mapping) or not isinstance(value, Iterable):
         raise refusal(name, f"a list of {what}", value)
-    members = tuple(itertools.islice(value, MAX_ITEMS + 1))
-    check_length(name, members, what)
+    members = tuple(itertools.islice(value, most + 1))
+    check_length(name, members, what, most)
     return members
 
 
@@ -133,8 +135,29 @@ def token_id(name: str, value: object) -> int:
     return number
 
 
-def token_ids(name: str, value: object) -> tuple[int, ...]:
-    return tuple(token_id(name, member) for member in items(name, value, "token ids"))
+def token_ids(name: str, value: object, most: int = MAX_ITEMS) -> tuple[int, ...]:
+    return tuple(token_id(name, member) for member in items(name, value, "token ids", most))
+
+
+def id_lists(name: str, given: Iterable[object], longest: int, in_all: int) -> tuple[tuple[int, ...], ...]:
+    """Every length is checked before any id."""
+    lists, total = [], 0
+    for each in given:
+        ids = each if isinstance(each, list | tuple) else items(name, each, "token ids")
+        if not 1 <= len(ids) <= longest:
+            raise ParameterError(name, f"{name} takes lists of 1 to {longest} tokens, not {len(ids)}")
+        total += len(ids)
+        if total > in_all:
+            raise ParameterError(name, f"{name} must hold at most {in_all} tokens in all")
+        lists.append(ids)
+    return tuple(token_ids(name, ids) for ids in lists)
+
+
+def position(name: str, value: object, last: int) -> int:
+    number = _as_int(value)
+    if number is None or not 0 <= number <= last:
+        raise ParameterError(name, f"{name} takes positions from 0 to {last}, not {brief(value)}")
+    return number
 
 
 def spelled_id(key: object) -> object:
@@ -149,16 +172,16 @@ def bias(name: str, value: object) -> float:
     return number
 
 
-class LogitBias(Mapping[int, float]):
-    """An immutable, hashable `{token id: bias}`, in order of id."""
+class _FrozenMapping(Mapping[int, _Value]):
+    """Immutable, hashable, and in order of its keys."""
 
-    __slots__ = ("_biases",)
+    __slots__ = ("_biases",)  # stored pickles have this name
 
-    def __init__(self, biases: Mapping[int, float]) -> None:
-        self._biases = dict(sorted(biases.items()))
+    def __init__(self, members: Mapping[int, _Value]) -> None:
+        self._biases = dict(sorted(members.items()))
 
-    def __getitem__(self, token: int) -> float:
-        return self._biases[token]
+    def __getitem__(self, key: int) -> _Value:
+        return self._biases[key]
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._biases)
@@ -171,3 +194,15 @@ class LogitBias(Mapping[int, float]):
 
     def __repr__(self) -> str:
         return repr(self._biases)
+
+
+class LogitBias(_FrozenMapping[float]):
+    """`{token id: bias}`"""
+
+    __slots__ = ()
+
+
+class ForcedIds(_FrozenMapping[int]):
+    """`{position: token id}`"""
+
+    __slots__ = ()

@@ -34,7 +34,7 @@ SCALARS = (
     *(f"{name}_{part}" for name in INPUTS for part in ("at", "stride")),
     "tokens_width",
     # Results
-    *("first_row", "status_at", "token_counts_at", "logprobs_at", "top_n"),
+    *("first_row", "status_at", "token_counts_at", "logprobs_at", "top_n", "id_n"),
     # Scratch, within one row's share
     *("chunks", "chunk_shift", "most_singles", "scratch_stride"),
     *("nans_at", "raw_at", "matches_at", "sorted_at", "merged_at"),
@@ -49,6 +49,7 @@ FEATURES = (
     "DRAFT_PROBS",
     "MANY",  # more than a few candidates
     "ANY_ORDER",  # any stages, and not just the usual ones
+    "RARE_STAGES",  # users' own, XTC with protected ids, and those with a running value
     "RACE",
     "RAW_SUMS",  # for raw logprobs
     *ONE_TYPE.values(),
@@ -80,3 +81,7 @@ class Option(IntFlag):
     SURVEY_ONLY = auto()  # the two halves of raw logprobs
     SURVEYED = auto()
     UNLESS_STOPPED = auto()  # accept leaves a sequence alone that has stopped
+
+
+# Above its bits, `options` has the turn: the one position that a launch takes of rows with a running value.
+TURN_SHIFT = 24

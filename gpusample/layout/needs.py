@@ -7,17 +7,26 @@ from enum import IntEnum, auto
 from functools import lru_cache
 
 from ..errors import ParameterError
+from ..rules.amendments import AMENDMENTS
 from ..rules.filters import min_p, top_p
 from ..rules.recipe import recipe_of
-from ..rules.settings import Settings, derived
+from ..rules.running import RUNNING_RULES
+from ..rules.settings import Settings, derived, logprob_count
 from ..rules.stages import FIRST
 from .scratch import FEW_CANDIDATES
 from .steps import usual_stages
 
 PENALTIES = frozenset({"repetition_penalty", "frequency_penalty", "presence_penalty"})
 SEARCHES = frozenset({"dry_multiplier", "no_repeat_ngram_size", "bad_words_ids"})  # these read the history
-COUNTED = PENALTIES | {"logit_bias", "min_tokens"}  # these look tokens up in the count table
+COUNTED = PENALTIES | {
+    "logit_bias",
+    "sequence_bias",
+    "begin_suppress_ids",
+    "min_tokens",
+}  # in the count table
 RESCORING = frozenset({"guidance_scale", "round_bf16"})  # these change every score
+AMENDING = frozenset(rule.name for rule in AMENDMENTS)  # these need the amend kernel
+RUNNING = frozenset(rule.name for rule in RUNNING_RULES)
 MOST_CANDIDATES = 2048  # that fit in shared memory, on any device
 _LEAST_BAD_WORDS = 1024  # a batch that allows any has room for this many
 _MOST_KINDS = 1024
@@ -46,6 +55,8 @@ class Needs:
     top_n: int
     logprob_modes: frozenset[str]
     bad_words: int
+    rare: frozenset[str]  # the fields in use that need kernels or variants of their own
+    id_n: int  # logprob_token_ids
 
 
 _needs = lru_cache(maxsize=_MOST_KINDS)(Needs)
@@ -63,13 +74,13 @@ def _route(settings: Settings) -> Route:
         and settings.top_p >= 0.01
         and (settings.min_keep == 1 or not filters)
         and 1e-6 <= settings.temperature <= 1e6
-        and (settings.logprobs is None or settings.logprobs_mode == "raw")
+        and (logprob_count(settings) is None or settings.logprobs_mode == "raw")
     )
     return Route.RACE if races else Route.GENERAL
 
 
 def _derive(settings: Settings) -> Needs:
-    recipe, words = recipe_of(settings), len(settings.bad_words_ids)
+    recipe, words, top_n = recipe_of(settings), len(settings.bad_words_ids), logprob_count(settings)
     counts = (
         stage.at_most(recipe.operands) for stage in recipe.stages if stage.at_most and stage is not FIRST
     )
@@ -77,9 +88,11 @@ def _derive(settings: Settings) -> Needs:
         scoring=recipe.scoring,
         routes=frozenset([_route(settings)]),
         candidates=1 if recipe.stages == (FIRST,) else next(counts, 64),
-        top_n=-1 if settings.logprobs is None else settings.logprobs,
-        logprob_modes=frozenset(() if settings.logprobs is None else (settings.logprobs_mode,)),
+        top_n=-1 if top_n is None else top_n,
+        logprob_modes=frozenset(() if top_n is None else (settings.logprobs_mode,)),
         bad_words=words and max(words, _LEAST_BAD_WORDS),
+        rare=recipe.rare,
+        id_n=len(settings.logprob_token_ids),
     )
 
 
@@ -96,12 +109,17 @@ def merged(distinct: frozenset[Needs]) -> Needs:
         top_n=max((needs.top_n for needs in distinct), default=-1),
         logprob_modes=frozenset().union(*(needs.logprob_modes for needs in distinct)),
         bad_words=max((needs.bad_words for needs in distinct), default=0),
+        rare=frozenset().union(*(needs.rare for needs in distinct)),
+        id_n=max((needs.id_n for needs in distinct), default=0),
     )
 
 
 def check_within(needs: Needs, pinned: Needs) -> None:
-    """Refuses, by name, a parameter that a batch has no launches for. Any filter is welcome."""
+    """Refuses, by name, a parameter that a batch has no launches for. Any built-in filter is welcome."""
     beyond = sorted(needs.scoring - pinned.scoring - (PENALTIES if pinned.scoring & PENALTIES else set()))
+    beyond += sorted(needs.rare - pinned.rare)
+    if needs.id_n > pinned.id_n:
+        beyond.append("logprob_token_ids")
     if needs.bad_words > pinned.bad_words:
         beyond.append("bad_words_ids")
     if needs.top_n > pinned.top_n:

@@ -6,7 +6,9 @@ from enum import IntFlag, auto
 from ..rules import declared
 from ..rules.filters import min_p, temperature, top_p
 from ..rules.recipe import recipe_of
+from ..rules.scoring.dry import breakers_of
 from ..rules.settings import Settings
+from .lists import LISTS
 from .needs import BOUNDED, SEARCHES, Route, needs_of
 from .sizes import round_up
 from .steps import FINDING_THE_BEST, MOST_STEPS, step_words, usual_stages
@@ -27,6 +29,8 @@ class Flag(IntFlag):
     MIN_P_AFTER_TEMPERATURE = auto()
     RAW_LOGPROBS = auto()
     PROCESSED_LOGPROBS = auto()
+    MIROSTAT = auto()
+    ADAPTIVE_P = auto()
 
 
 PROGRESS = ("length", "stopped", "rewound", "counted")  # kernels change these; stopped is the token plus 1
@@ -34,17 +38,9 @@ OPERANDS = declared.OPERANDS
 # Places count from the block's start; 0 is none.
 OF_THE_BLOCK = (
     *("prompt_length", "capacity", "seed_low", "seed_high"),
-    *("counted_list_at", "counted_bitmap_at", "counts_at", "count_bits"),
+    *("counted_list_at", "counted_bitmap_at", "counts_at", "count_bits", "running_at"),
 )
-OF_THE_LISTS = (
-    "stops_at",
-    "breakers_at",
-    "words_at",
-    "allowed_at",
-    "entries_at",
-    "fixed_entries",
-    "history_at",
-)
+OF_THE_LISTS = (*(f"{name}_at" for name in LISTS), "fixed_entries", "history_at")
 _OF_THE_SETTINGS = (
     *("flags", "logprobs", "first_count", "usual_stages", "mass_scale"),
     *("stop_count", "breaker_count", "word_count"),
@@ -86,6 +82,8 @@ def _flags(settings: Settings) -> int:
         ),
         (Flag.RAW_LOGPROBS, "raw" in needs.logprob_modes),
         (Flag.PROCESSED_LOGPROBS, "processed" in needs.logprob_modes),
+        (Flag.MIROSTAT, "mirostat_tau" in needs.rare),
+        (Flag.ADAPTIVE_P, "adaptive_target" in needs.rare),
     )
     return sum(flag for flag, holds in conditions if holds)
 
@@ -101,7 +99,7 @@ def settings_words(settings: Settings) -> bytes:
         usual_stages(recipe),
         recipe.operands["scale"] if recipe.stages[:1] == (temperature.FIXED,) else 1,
         len(settings.stop_token_ids),
-        len(settings.dry_breaker_ids),
+        len(breakers_of(settings)[0]) if settings.dry_multiplier else 0,
         len(settings.bad_words_ids),
         *map(recipe.operands.__getitem__, OPERANDS),
         *steps,

@@ -14,6 +14,7 @@ class Status(IntFlag):
     NAN = 2  # the logits held a NaN
     STOP = 4  # the token is one of stop_token_ids
     FULL = 8  # the history is at its limit
+    LOOP = 16  # with this token, the accepted ones end in a repeated block
 
 
 class Fields(NamedTuple):
@@ -29,10 +30,12 @@ class Fields(NamedTuple):
     ranks: int
     top_ids: int
     top_logprobs: int
+    id_n: int  # the most logprob_token_ids of any row
+    id_logprobs: int
     words: int
 
     @classmethod
-    def of(cls, rows: int, positions: int, top_n: int) -> Fields:
+    def of(cls, rows: int, positions: int, top_n: int, id_n: int) -> Fields:
         draws = rows * positions
         head = draws + 2 * rows
         each, top = (draws, draws * top_n) if top_n >= 0 else (0, 0)
@@ -48,5 +51,7 @@ class Fields(NamedTuple):
             head + each,
             tops,
             tops + top,
+            id_n,
             tops + 2 * top,
+            tops + 2 * top + draws * id_n,
         )

@@ -26,7 +26,7 @@ class Summary(IntEnum):
     STATUS = auto()
     PASSED = auto()  # it is the draft, and the row goes on
     HOLDS_STOPS = auto()
-    WINNER_KEY = auto()  # 0 unless the token came from this row's logits
+    WINNER_KEY = auto()  # 0 unless the token came from this row's logits, or was forced
     BEST = auto()
     SCALE = auto()
     TOTAL = auto()
@@ -34,6 +34,9 @@ class Summary(IntEnum):
     FIRST_KEY = auto()
     LAST_ID = auto()
     LAST_KEY = auto()
+    INVERSE_TOTAL = auto()  # with the next two, adaptive-p's attraction
+    TARGET = auto()
+    OFFSET = auto()
 
 
 class Contents(NamedTuple):

@@ -3,13 +3,13 @@
 The tests and `gpusample check` both run it.
 """
 
-from . import filters, histories, known, near_ties, scores, shapes, variants
+from . import filters, histories, known, near_ties, own_stages, scores, shapes, steering, variants
 from .compare import Difference, first_difference, golden_difference
 from .trial import Case, Record, run
 
 CASES: dict[str, Case] = {
     f"{module.__name__.rpartition('.')[2]}/{name}": case
-    for module in (known, filters, scores, shapes, histories, near_ties, variants)
+    for module in (known, filters, scores, shapes, histories, near_ties, variants, steering, own_stages)
     for name, case in module.CASES.items()
 }
 

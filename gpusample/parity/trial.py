@@ -15,7 +15,17 @@ from .inputs import as_type
 
 Settings = dict[str, Any]  # SamplingParams' arguments
 
-_FIELDS = ("tokens", "status", "counts", "logprobs", "ranks", "top_ids", "top_logprobs", "probs")
+_FIELDS = (
+    "tokens",
+    "status",
+    "counts",
+    "logprobs",
+    "ranks",
+    "top_ids",
+    "top_logprobs",
+    "id_logprobs",
+    "probs",
+)
 
 
 class Record(NamedTuple):

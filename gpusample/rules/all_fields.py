@@ -2,7 +2,7 @@
 
 from dataclasses import make_dataclass
 
-from .declared import FIELDS
+from .declared import CHECKS_ACROSS_FIELDS, FIELDS
 
 
 def _check(self: object) -> None:
@@ -10,6 +10,8 @@ def _check(self: object) -> None:
         value = getattr(self, name)
         if value is not default:
             object.__setattr__(self, name, check(name, value))
+    for check_across in CHECKS_ACROSS_FIELDS:
+        check_across(self)
 
 
 AllFields = make_dataclass(

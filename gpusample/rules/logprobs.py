@@ -15,6 +15,7 @@ class Report(NamedTuple):
     rank: int
     top_ids: Any
     top_logprobs: Floats
+    id_logprobs: Floats  # of logprob_token_ids
 
 
 def _raw_total(scores: Floats) -> Floats:
@@ -39,19 +40,24 @@ def _logprobs(z: Floats, total: Floats) -> Floats:
 
 
 def report(row: Row, survivors: Survivors, token: int, count: int) -> Report:
-    column = token - row.vocab_start
+    column, asked = token - row.vocab_start, row.columns(row.settings.logprob_token_ids)
     if row.settings.logprobs_mode == "processed":
         ahead = int(np.argmax(survivors.columns == column))
         logprobs = _logprobs(survivors.z, survivors.total)
-        return Report(
-            logprobs[ahead], ahead + 1, survivors.columns[:count] + row.vocab_start, logprobs[:count]
-        )
+        by_column = np.full(len(row.logits) * bool(len(asked)), -np.inf, F)
+        if len(asked):
+            by_column[survivors.columns] = logprobs
+        top_ids = survivors.columns[:count] + row.vocab_start
+        return Report(logprobs[ahead], ahead + 1, top_ids, logprobs[:count], by_column[asked])
 
     scores = exact.sanitize(row.logits)
     ahead = int(
         np.count_nonzero(scores > scores[column]) + np.count_nonzero(scores[:column] == scores[column])
     )
     top = exact.rank_order(scores, max(count, 1))[: max(count, 1)]
-    shown = np.append(top, column)
+    shown = np.concatenate([top, [column], asked])
     logprobs = _logprobs(Survivors(shown, scores[shown]).z, _raw_total(scores))
-    return Report(logprobs[-1], ahead + 1, top[:count] + row.vocab_start, logprobs[:-1][:count])
+    logprobs[scores[shown] == -HUGE] = -np.inf
+    rank = -1 if scores[column] == -HUGE else ahead + 1  # only a forced token can be without one
+    listed = top[:count] + row.vocab_start
+    return Report(logprobs[len(top)], rank, listed, logprobs[: len(listed)], logprobs[len(top) + 1 :])

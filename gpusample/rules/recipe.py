@@ -4,18 +4,23 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
-from .declared import OPERANDS
-from .filters import FILTERS, temperature
+from .declared import OPERANDS, RULES
+from .filters import FILTERS, temperature, xtc
+from .own_stages.evaluation import stage_of
+from .own_stages.programs import OwnStage
+from .running.declaration import RunningRule
 from .score_rule import ScoreRule
 from .scoring import SCORE_RULES
 from .settings import Settings, derived, stage_order
 from .stages import FIRST, Filter, Stage
 
 _NEUTRAL = Settings()
-# A score rule that is not in use has operands of 0, and so an empty window.
-_IDLE_OPERANDS = {name: operand.compute(_NEUTRAL) for name, operand in OPERANDS.items()} | {
-    name: 0 for rule in SCORE_RULES for name in rule.operands
-}
+# A rule that is not in use has operands of 0, and so an empty window.
+_IDLE_OPERANDS = (
+    {name: operand.compute(_NEUTRAL) for name, operand in OPERANDS.items()}
+    | {name: 0 for rule in SCORE_RULES for name in rule.operands}
+    | {name: 0 for rule in RULES for name in rule.operands}
+)
 
 
 @dataclass(eq=False)
@@ -25,9 +30,10 @@ class Recipe:
     stages: tuple[Stage, ...]  # those that can change anything
     operands: dict[str, Any]
     filters: tuple[Stage, ...]  # the stages that look at the tokens
-    first_count: (
-        int  # the most tokens that the first filter keeps, ties aside, if it is one that counts; else 0
-    )
+    first_count: int  # the most tokens that the first filter keeps, ties aside, if it counts; else 0
+    own_stages: tuple[OwnStage, ...]  # those among the stages, in their order
+    running: RunningRule | None
+    rare: frozenset[str]  # the fields in use that need kernels or variants of their own
 
 
 def _until_first(stages: list[Stage]) -> list[Stage]:
@@ -44,23 +50,42 @@ def _derive(settings: Settings) -> Recipe:
     operands = _IDLE_OPERANDS | {"min_keep": OPERANDS["min_keep"].compute(settings)}
     chosen, rules = [], []
     scoring: list[str] = []
-    used: list[Filter | ScoreRule] = []
-    for each in map(FILTERS.__getitem__, stage_order(settings)):
-        if stage := each.choose(settings):
+    used: list[Filter] = []
+    own = {each.name: each for each in settings.stages}
+    for name in stage_order(settings):
+        if name in own:
+            chosen.append(stage_of(own[name]))
+        elif stage := FILTERS[name].choose(settings):
             chosen.append(stage)
-            used.append(each)
+            used.append(FILTERS[name])
+    others = [rule for rule in RULES if rule.in_use(settings)]
+    running = next((rule for rule in others if isinstance(rule, RunningRule)), None)
     for rule in SCORE_RULES:
         switches = rule.in_use(settings)
         if any(switches.values()):
             rules.append(rule)
             scoring += compress(switches, switches.values())
-    for declared in (*used, *rules):
-        for name, operand in declared.operands.items():
+    for declared in [each.operands for group in (used, rules, others) for each in group]:
+        for name, operand in declared.items():
             operands[name] = operand.compute(settings)
-    stages = tuple(_until_first(chosen))
+    chosen = _until_first(chosen)
+    own_stages = tuple([own[stage.name] for stage in chosen if stage.rare and stage.name in own])
+    rare = [rule.name for rule in others] + ["stages"] * bool(own_stages)
+    rare += ["xtc_protected_ids"] * (xtc.SPARING in chosen)
+    stages = (*chosen, running.stage) if running else tuple(chosen)
     filters = tuple([stage for stage in stages if stage is not temperature.FIXED])
     first_count = int(filters[0].at_most(operands)) if filters and filters[0].at_most else 0
-    return Recipe(tuple(rules), frozenset(scoring), stages, operands, filters, first_count)
+    return Recipe(
+        tuple(rules),
+        frozenset(scoring),
+        stages,
+        operands,
+        filters,
+        first_count,
+        own_stages,
+        running,
+        frozenset(rare),
+    )
 
 
 def recipe_of(settings: Settings) -> Recipe:

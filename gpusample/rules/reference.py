@@ -1,6 +1,9 @@
 """From a row's logits to the tokens that it draws from, in NumPy. The kernels must match it bit for bit."""
 
+import numpy as np
+
 from . import exact
+from .amendments import forced_token
 from .exact import HUGE, Floats
 from .recipe import recipe_of
 from .row import Row
@@ -18,7 +21,11 @@ def scores_of(row: Row) -> Floats:
 
 def survivors_of(row: Row) -> Survivors:
     """There may be none."""
-    recipe, scores = recipe_of(row.settings), scores_of(row)
+    recipe = recipe_of(row.settings)
+    if forced := forced_token(row):
+        survivors = Survivors(np.array([forced[1] - row.vocab_start]), np.zeros(1, exact.F), forced=True)
+        return recipe.running.stage.reference(survivors, row) if recipe.running else survivors
+    scores = scores_of(row)
     columns = exact.rank_order(scores, recipe.first_count or None)
     survivors = Survivors(columns, scores[columns])
     for stage in recipe.stages if survivors else ():

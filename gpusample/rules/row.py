@@ -21,6 +21,7 @@ class Row:
     logits: Floats
     unconditional: Floats | None = None
     mask: Any = None  # bool
+    running: Any = None  # the running value after the last token, if one was noted
 
     def __getitem__(self, operand: str) -> Any:
         return self.operands[operand]

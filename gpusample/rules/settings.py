@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from ..errors import ParameterError
 from ..inputs import values
 from .all_fields import AllFields
-from .declared import FIELDS
+from .declared import CHECKS_ACROSS_FIELDS, FIELDS
 from .filters import FILTERS
 
 _Derived = TypeVar("_Derived")
@@ -60,6 +60,8 @@ class Settings(AllFields):
         fields.pop("_derived", None)
         for name, value in changes.items():
             fields[name] = value if value is FIELDS[name].default else FIELDS[name].check(name, value)
+        for check in CHECKS_ACROSS_FIELDS:
+            check(copy)
         return copy
 
 
@@ -84,17 +86,34 @@ def check_names(names: Iterable[object]) -> None:
 
 
 def stage_order(settings: Settings) -> tuple[str, ...]:
-    """Every filter, in the order it runs: those that `order` names, then the rest in default order."""
-    return tuple(dict.fromkeys((*settings.order, *FILTERS)))
+    """Every stage, in the order it runs: those that `order` names, the other filters, and the user's own."""
+    return tuple(dict.fromkeys((*settings.order, *FILTERS, *[own.name for own in settings.stages])))
+
+
+def _ids_in_demand(settings: Settings) -> list[tuple[str, tuple[int, int]]]:
+    """The lowest and the highest of each field."""
+    closing = "thinking_closing_ids" if settings.thinking_closing_ids else "thinking_end_ids"
+    by_field = {
+        "logit_bias": settings.logit_bias,
+        "allowed_token_ids": settings.allowed_token_ids,
+        "sequence_bias": [ids[-1] for ids, _ in settings.sequence_bias],
+        "forced_ids": settings.forced_ids and settings.forced_ids.values(),
+        closing: () if settings.thinking_budget is None else getattr(settings, closing),
+        "logprob_token_ids": settings.logprob_token_ids,
+    }
+    return [(name, (min(ids), max(ids))) for name, ids in by_field.items() if ids]
+
+
+def logprob_count(settings: Settings) -> int | None:
+    """How many of the best tokens a row reports on, or None if it asks for no logprobs at all."""
+    return 0 if settings.logprobs is None and settings.logprob_token_ids else settings.logprobs
 
 
 def check_vocabulary(settings: Settings, vocab_start: int, vocab_size: int) -> None:
-    """Refuses a biased or allowed id outside the vocabulary. Other ids there are legal and match nothing."""
-    if not (settings.logit_bias or settings.allowed_token_ids):
-        return
+    """Refuses an id outside the vocabulary that asks for something. Others there just match nothing."""
     end = vocab_start + vocab_size
-    for name, ids in (("logit_bias", settings.logit_bias), ("allowed_token_ids", settings.allowed_token_ids)):
-        for token in (min(ids), max(ids)) if ids else ():
+    for name, ids in derived(settings, _ids_in_demand):
+        for token in ids:
             if not vocab_start <= token < end:
                 raise ParameterError(
                     name, f"{name} names token {token}, but the vocabulary has ids {vocab_start} to {end - 1}"

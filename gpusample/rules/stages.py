@@ -25,6 +25,7 @@ class Ask(IntFlag):
     PROPOSED = auto()  # the totals reach only down to the proposed end
     CUT = auto()  # the function's cut, if it sets one, becomes the proposed end
     WIDEN = auto()  # with CUT: only if that keeps more
+    PROTECTED = auto()  # with COUNT alone: only of xtc_protected_ids
 
 
 class Step(NamedTuple):
@@ -46,11 +47,13 @@ class Stage:
     reference: Callable[[Survivors, Row], Survivors]
     steps: tuple[Step, ...]
     may_drop_best: bool = False
+    rare: bool = False  # only variants with RARE_STAGES have its steps
     # From the operands: how many of the best it may keep, ties aside. A first filter reads only those.
     at_most: Callable[[Mapping[str, Any]], int] | None = None
 
-    def steps_for(self, min_keep: int) -> list[Step]:
-        return [step for step in self.steps if min_keep > 1 or not step.only_for_min_keep]
+
+def steps_for(steps: tuple[Step, ...], min_keep: int) -> list[Step]:
+    return [step for step in steps if min_keep > 1 or not step.only_for_min_keep]
 
 
 FIRST = Stage(

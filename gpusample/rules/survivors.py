@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,20 @@ from . import exact
 from .exact import HUGE, F, Floats, saturate
 
 _ONE = F(1)
+SHARPNESS, INVERSE_WIDTH = F(10), F(1 / 0.3)
+
+
+class Attraction(NamedTuple):
+    """Under adaptive-p, z tells how near a token's p is to the target."""
+
+    inverse_total: Floats  # from the weights that the scores give to p
+    target: Floats
+    offset: Floats  # no token's remoteness is less
+
+
+def remoteness(p: Floats, target: Floats) -> Floats:
+    x = np.abs(saturate(p - target)) * INVERSE_WIDTH
+    return saturate(SHARPNESS * saturate(x * x) * exact.reciprocal(_ONE + x))
 
 
 @dataclass(frozen=True)
@@ -18,6 +32,8 @@ class Survivors:
     scores: Floats
     scale: Floats = _ONE
     temperature: Floats = _ONE  # 1 / scale
+    attraction: Attraction | None = None
+    forced: bool = False
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -28,8 +44,14 @@ class Survivors:
     @cached_property
     def z(self) -> Floats:
         if self.scores[0] == HUGE:
-            return np.where(self.scores == HUGE, F(0), -HUGE)
-        return saturate(saturate(self.scores - self.scores[0]) * self.scale)
+            z = np.where(self.scores == HUGE, F(0), -HUGE)
+        else:
+            z = saturate(saturate(self.scores - self.scores[0]) * self.scale)
+        if self.attraction is None:
+            return z
+        inverse_total, target, offset = self.attraction
+        nearness = saturate(offset - remoteness(saturate(exact.exp(z) * inverse_total), target))
+        return np.where(z == -HUGE, z, np.minimum(nearness, F(0)))
 
     @cached_property
     def weights(self) -> Floats:

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import gpusample as gs
 from gpusample.backends import kernels
 from gpusample.backends.base import SMALLEST_LIMITS
 from gpusample.backends.cuda.device import CudaDevice
@@ -129,10 +130,13 @@ def test_every_kernel_compiles_for_turing_within_the_least_shared_memory(nvrtc, 
 def test_the_longest_chain_and_the_arguments_fit():
     everything = SamplingParams(
         dynatemp_range=1, top_n_sigma=1, top_k=9, top_p=0.5, min_p=0.1, typical_p=0.5, epsilon_cutoff=0.1,
-        eta_cutoff=0.1, top_h=0.5, xtc_probability=1, min_keep=2,
+        eta_cutoff=0.1, top_h=0.5, xtc_probability=1, min_keep=2, xtc_protected_ids=[1], mirostat_tau=5,
+        stages=[gs.stage(lambda s: s.first(s.std_score), name=name)() for name in "abcd"],
     )  # fmt: skip
     assert len(steps.step_words(recipe_of(everything))) <= records.RECORD_WORDS - records.STEPS_AT
-    assert records.RECORD_WORDS <= PREPARE_WORKGROUP  # a thread copies one word
+    # A thread copies one word. Only the kernels that draw need the steps.
+    assert len(records.FIELDS) <= PREPARE_WORKGROUP
+    assert SMALLEST_LIMITS.workgroup >= records.RECORD_WORDS
     assert len(steps.FUNCTIONS) <= steps.FUNCTION_BITS
     for takes in map(signature, KERNELS):
         assert 4 * len(takes.scalars) <= 128

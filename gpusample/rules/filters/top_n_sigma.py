@@ -13,22 +13,23 @@ from ..survivors import Survivors
 _SLACK = 1 + 2**-19
 
 
-def _deviation(scores: Floats) -> Floats:
-    """Of descending scores, from exact sums of integers."""
+def spread(scores: Floats) -> tuple[Floats, Floats]:
+    """The mean distance from the best, and the deviation, of descending scores, from integer sums."""
     gaps = saturate(scores[0] - scores)
     if gaps[-1] == 0:
-        return F(0)
+        return F(0), F(0)
     power = min(SPREAD_BITS - 1 - ((int(exact.bits_of(gaps[-1])) >> 23) - 127), 126)
     steps = (saturate(gaps * F(2.0**power)) + F(0.5)).astype(np.int64)
     per_token = exact.reciprocal(F(len(scores)))
-    steps -= int(exact.to_float(steps.sum()) * per_token)
+    mean_steps, unit = exact.to_float(steps.sum()) * per_token, F(2.0**-power)
+    steps -= int(mean_steps)
     mean = F(steps.sum()) * per_token
     variance = exact.to_float(np.dot(steps, steps)) * per_token - mean * mean
-    return saturate(exact.sqrt(variance) * F(2.0**-power)) if variance > 0 else F(0)
+    return saturate(mean_steps * unit), saturate(exact.sqrt(variance) * unit) if variance > 0 else F(0)
 
 
 def _keep(survivors: Survivors, row: Row) -> Survivors:
-    return survivors.keep(survivors.count_within(saturate(-row["sigmas"] * _deviation(survivors.scores))))
+    return survivors.keep(survivors.count_within(saturate(-row["sigmas"] * spread(survivors.scores)[1])))
 
 
 STAGE = Stage(

@@ -1,4 +1,4 @@
-"""Bans: every token but the allowed ones, a bad word's last token, and one that would repeat an n-gram."""
+"""Bans: all but the allowed tokens, a bad word's last, one that would repeat an n-gram, and some at first."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -22,17 +22,9 @@ def _check_allowed(name: str, value: object) -> tuple[int, ...]:
 
 
 def _check_words(name: str, value: object) -> tuple[tuple[int, ...], ...]:
-    """Every length is checked before any id."""
-    words, total = [], 0
-    for given in values.items(name, value, "lists of token ids"):
-        word = given if isinstance(given, list | tuple) else values.items(name, given, "token ids")
-        if not 1 <= len(word) <= MAX_MATCH:
-            raise ParameterError(name, f"{name} takes words of 1 to {MAX_MATCH} tokens, not {len(word)}")
-        total += len(word)
-        if total > MAX_BAD_WORD_TOKENS:
-            raise ParameterError(name, f"{name} must hold at most {MAX_BAD_WORD_TOKENS} tokens in all")
-        words.append(word)
-    return tuple(values.token_ids(name, word) for word in words)
+    return values.id_lists(
+        name, values.items(name, value, "lists of token ids"), MAX_MATCH, MAX_BAD_WORD_TOKENS
+    )
 
 
 def _ban(scores: Floats, row: Row) -> None:
@@ -47,6 +39,8 @@ def _ban(scores: Floats, row: Row) -> None:
             word[-1] for word in settings.bad_words_ids if len(word) == 1 or end[1 - len(word) :] == word[:-1]
         ]
         scores[row.columns(due)] = -HUGE
+    if row.position == 0:
+        scores[row.columns(settings.begin_suppress_ids)] = -HUGE
     if settings.no_repeat_ngram_size:
         context = settings.no_repeat_ngram_size - 1
         scores[row.columns(history[match_lengths(history, context) >= context])] = -HUGE
@@ -56,6 +50,7 @@ _FIELDS = (
     Field("allowed_token_ids", Sequence[int] | None, None, optional(_check_allowed)),
     Field("bad_words_ids", Sequence[Sequence[int]], (), _check_words),
     Field("no_repeat_ngram_size", int, 0, partial(values.integer, low=0, high=MAX_MATCH)),
+    Field("begin_suppress_ids", Sequence[int], (), values.token_ids),
 )
 RULE = ScoreRule(
     fields=_FIELDS,

@@ -1,11 +1,15 @@
-"""Adds a bias to the listed tokens. -inf is a ban."""
+"""Adds a bias to the listed tokens, always or after certain others. -inf is a ban."""
 
-from collections.abc import Mapping
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ...errors import ParameterError
 from ...inputs import values
+from ...limits import MAX_MATCH, MAX_SAME_ENDING, MAX_SEQUENCE_TOKENS
 from ..exact import HUGE, F, Floats
 from ..fields import Field, finite, optional
 from ..row import Row
@@ -20,22 +24,62 @@ def _check(name: str, value: object) -> values.LogitBias | None:
     return values.LogitBias(biases) if biases else None
 
 
-def biases_of(settings: Any) -> dict[int, Any]:
-    """Those that change a score, as float32."""
-    given = (settings.logit_bias or {}).items()
-    rounded = ((token, F(bias) if bias == -np.inf else finite(bias)) for token, bias in given)
-    return {token: bias for token, bias in rounded if bias}
+def _check_sequences(name: str, value: object) -> tuple[tuple[tuple[int, ...], float], ...]:
+    pairs = values.items(name, value.items() if isinstance(value, Mapping) else value, "(ids, bias) pairs")
+    if bad := [pair for pair in pairs if not isinstance(pair, list | tuple) or len(pair) != 2][:1]:
+        raise ParameterError(name, f"{name} takes (ids, bias) pairs, not {values.brief(bad[0])}")
+    sequences = values.id_lists(name, (ids for ids, _ in pairs), MAX_MATCH, MAX_SEQUENCE_TOKENS)
+    for token, count in Counter(ids[-1] for ids in sequences).most_common(1):
+        if count > MAX_SAME_ENDING:
+            raise ParameterError(
+                name, f"{name} has {count} that end in {token}; the limit is {MAX_SAME_ENDING}"
+            )
+    return tuple((ids, values.bias(name, bias)) for ids, (_, bias) in zip(sequences, pairs, strict=True))
+
+
+def _by_token(settings: Any) -> dict[int, dict[tuple[int, ...], list[float]]]:
+    """For each biased token, and each context that it needs, the biases."""
+    given = [
+        *(((token,), bias) for token, bias in (settings.logit_bias or {}).items()),
+        *settings.sequence_bias,
+    ]
+    biases: dict[int, dict[tuple[int, ...], list[float]]] = {}
+    for ids, bias in given:
+        biases.setdefault(ids[-1], {}).setdefault(ids[:-1], []).append(bias)
+    return biases
+
+
+def _sum(contexts: Mapping[tuple[int, ...], list[float]], end: tuple[int, ...]) -> Any:
+    """Of the biases that apply after these tokens. It is rounded once, so their order is free."""
+    due = [bias for at in range(len(end) + 1) for bias in contexts.get(end[at:], ())]
+    return F(-np.inf) if -np.inf in due else finite(math.fsum(map(float, map(finite, due))))
+
+
+def biases_by_context(settings: Any) -> dict[int, list[tuple[tuple[int, ...], Any]]]:
+    """For each biased token, its whole float32 bias after each context. The longest that fits is the one."""
+    return {
+        token: [(end, _sum(contexts, end)) for end in sorted({*contexts, ()}, key=len, reverse=True)]
+        for token, contexts in _by_token(settings).items()
+    }
 
 
 def _add(scores: Floats, row: Row) -> None:
-    by_token = biases_of(row.settings)
+    end = tuple(row.history[-MAX_MATCH:].tolist()) if row.settings.sequence_bias else ()
+    sums = (
+        (token, _sum(contexts, end[max(len(end) - max(map(len, contexts)), 0) :]))
+        for token, contexts in _by_token(row.settings).items()
+    )
+    by_token = {token: bias for token, bias in sums if bias}
     columns, biases = row.columns(list(by_token)), np.array(list(by_token.values()), F)
     change(scores, columns, scores[columns] + biases)
     scores[columns[biases == -np.inf]] = -HUGE
 
 
 RULE = ScoreRule(
-    fields=(Field("logit_bias", Mapping[int, float] | None, None, optional(_check)),),
-    in_use=lambda settings: {"logit_bias": settings.logit_bias},
+    fields=(
+        Field("logit_bias", Mapping[int, float] | None, None, optional(_check)),
+        Field("sequence_bias", Sequence[tuple[Sequence[int], float]], (), _check_sequences),
+    ),
+    in_use=lambda settings: {"logit_bias": settings.logit_bias, "sequence_bias": settings.sequence_bias},
     apply=_add,
 )
