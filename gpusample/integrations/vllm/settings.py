@@ -1,0 +1,66 @@
+"""Reads vLLM's `SamplingParams`, with vLLM's meaning."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from ...errors import ParameterError
+from ...limits import MAX_LOGPROBS
+from ...params import SamplingParams
+
+_SAME_FIELDS = (
+    *("temperature", "top_k", "top_p", "min_p", "logit_bias"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
+_SWITCHES = ("repetition_compounds", "round_bf16")
+_XARGS = (
+    *("top_h", "top_n_sigma", "typical_p", "epsilon_cutoff", "eta_cutoff", "min_keep", "order"),
+    *("xtc_probability", "xtc_threshold", "dynatemp_range", "dynatemp_exponent"),
+    *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_window", "dry_breaker_ids"),
+    *("no_repeat_ngram_size", "penalty_window", "penalize_prompt", *_SWITCHES),
+)
+_NOT_XARGS = frozenset(SamplingParams().to_dict()).difference(_XARGS)
+_OTHER_SAMPLERS = ("adaptive_", "banned_", "dry_", "dynatemp", "mirostat", "rep_pen", "repeat_", "smoothing_")
+_OTHER_SAMPLERS += ("tfs", "top_a", "xtc_")
+# The default order, but vLLM runs min-p ahead of top-p. It commutes with top-k, which is the faster start.
+_ORDER = ("temperature", "top_h", "top_n_sigma", "top_k", "min_p")
+
+
+def read_request(request: Any, seed: int | None = None) -> SamplingParams:
+    """Everything but the thinking budget, and `min_tokens` if it `outlives_stop_tokens`."""
+    fields = {name: getattr(request, name) for name in _SAME_FIELDS}
+    if request.min_tokens and not outlives_stop_tokens(request):
+        fields.update(min_tokens=request.min_tokens, stop_token_ids=sorted(request.all_stop_token_ids))
+    if request.logprobs is not None and 0 <= request.logprobs <= MAX_LOGPROBS:
+        fields.update(logprobs=request.logprobs)
+    return SamplingParams(
+        **{"order": _ORDER, **fields, **read_xargs(request)},
+        allowed_token_ids=request.allowed_token_ids or None,
+        bad_words_ids=request.bad_words_token_ids or (),
+        seed=seed,
+    )
+
+
+def outlives_stop_tokens(request: Any) -> bool:
+    """Whether `min_tokens` holds back a token that does not end the request. It would end a sequence."""
+    return bool(request.min_tokens and request.ignore_eos)
+
+
+def read_xargs(request: Any) -> dict[str, Any]:
+    """Keys that look like no sampling setting are left to the other parts of vLLM that read them."""
+    given: Mapping[Any, Any] = request.extra_args or {}
+    for key in given:
+        if isinstance(key, str) and key not in _XARGS:
+            _refuse_lookalike(key)
+    xargs = {key: given[key] for key in _XARGS if key in given}
+    # The server's schema has no booleans here, and turns them into numbers.
+    return xargs | {key: bool(xargs[key]) for key in _SWITCHES if xargs.get(key) in (0, 1)}
+
+
+def _refuse_lookalike(key: str) -> None:
+    if key in _NOT_XARGS:
+        raise ParameterError(key, f"{key} cannot be set in vllm_xargs; use vLLM's own field, if it has one")
+    near = difflib.get_close_matches(key[:64], _XARGS, 1, 0.85)
+    if near or key.startswith(_OTHER_SAMPLERS):
+        hint = f"; did you mean {near[0]}?" if near else ""
+        raise ParameterError(key, f"{key[:64]!r} in vllm_xargs is not a setting of gpusample{hint}")
