@@ -1,4 +1,4 @@
-"""The worker in vLLM's engine, against gpusample's reference and against the same engine with its own sampler."""
+"""The worker in vLLM's engine, against gpusample's reference and against vLLM's own sampler."""
 
 import logging
 
@@ -124,9 +124,12 @@ def test_a_finished_request_frees_its_history(llm):
 def test_unequal_drafts_are_kept_and_rejected_as_plain_decoding_would(llm, batches, monkeypatch):
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     monkeypatch.setattr(scheduler, "max_num_scheduled_tokens", 2 * (DRAFTS + 1) + 2)  # cuts the third's short
-    requests, expected = traffic([9, 9, 9, 9, 9], 20)
-    assert tokens_of(llm, requests) == expected
-    drafted = [(batch.num_draft_tokens_per_req, counts) for batch, counts in batches if batch.num_draft_tokens]
+    requests, expected = traffic([9, 9, 9, 9], 16)
+    foreseeable = [9] * 9, Request(allowed_token_ids=[9], max_tokens=16)
+    assert tokens_of(llm, [foreseeable, *requests]) == [[9] * 16, *expected]
+    drafted = [
+        (batch.num_draft_tokens_per_req, counts) for batch, counts in batches if batch.num_draft_tokens
+    ]
     assert any(len(set(drafts[drafts > 0])) > 1 for drafts, _ in drafted)
     assert {1, 2, DRAFTS + 1} <= {count for _, counts in drafted for count in counts}
 

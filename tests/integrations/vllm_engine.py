@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
 
 import numpy as np
 import torch
@@ -33,7 +33,9 @@ class Bigram(torch.nn.Module):
     def __init__(self, *, vllm_config, prefix=""):
         super().__init__()
         # Never called. It gives the scheduler a KV cache to manage.
-        self.attention = Attention(1, WIDTH, 1.0, cache_config=vllm_config.cache_config, prefix="layers.0.attn")
+        self.attention = Attention(
+            1, WIDTH, 1.0, cache_config=vllm_config.cache_config, prefix="layers.0.attn"
+        )
         self.table = torch.tensor(LOGITS)
 
     def embed_input_ids(self, input_ids):
@@ -59,7 +61,9 @@ def _model_folder():
     config = {"architectures": ["Bigram"], "model_type": "llama", "vocab_size": VOCAB, "eos_token_id": END}
     config |= {"hidden_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 1}
     (folder / "config.json").write_text(json.dumps(config))
-    words = Tokenizer(models.WordLevel({"<end>" if token == END else f"t{token}": token for token in range(VOCAB)}, "t0"))
+    words = Tokenizer(
+        models.WordLevel({"<end>" if token == END else f"t{token}": token for token in range(VOCAB)}, "t0")
+    )
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
     return kept
@@ -70,7 +74,9 @@ def arguments(worker=OURS, **options):
     return {
         "model": _model_folder().name,
         "worker_cls": worker,
-        "reasoning_config": ReasoningConfig(reasoning_start_str=f"t{THINK}", reasoning_end_str=f"t{END_THINK}"),
+        "reasoning_config": ReasoningConfig(
+            reasoning_start_str=f"t{THINK}", reasoning_end_str=f"t{END_THINK}"
+        ),
         "load_format": "dummy",
         "dtype": "float32",
         "enforce_eager": True,

@@ -29,6 +29,8 @@ _NEUTRAL = RequestParams()
 class VllmSampler(StockSampler):  # type: ignore[misc]
     """vLLM's own state stays for its drafters, and for the two rules that its kernels still apply."""
 
+    logits_processors: list[Any]
+
     def __init__(self, config: Any, req_states: Any) -> None:
         count, device = req_states.max_num_reqs, req_states.device
         super().__init__(
@@ -137,7 +139,9 @@ class VllmSampler(StockSampler):  # type: ignore[misc]
         if self.thinking_budget_state.add_request(slot, request) or holds_back:
             self._uses_stock_rules.add(slot)
 
-    def _logprobs(self, logits: torch.Tensor, batch: Any, sampled: torch.Tensor, result: Result | None) -> Any:
+    def _logprobs(
+        self, logits: torch.Tensor, batch: Any, sampled: torch.Tensor, result: Result | None
+    ) -> Any:
         """`result` is None unless it was drawn from these very logits."""
         wanted = self.get_logprobs_dims(batch.idx_mapping_np)
         if wanted is None:

@@ -20,8 +20,11 @@ _XARGS = (
     *("no_repeat_ngram_size", "penalty_window", "penalize_prompt", *_SWITCHES),
 )
 _NOT_XARGS = frozenset(SamplingParams().to_dict()).difference(_XARGS)
-_OTHER_SAMPLERS = ("adaptive_", "banned_", "dry_", "dynatemp", "mirostat", "rep_pen", "repeat_", "smoothing_")
-_OTHER_SAMPLERS += ("tfs", "top_a", "xtc_")
+# How other programs' sampling keys begin.
+_OTHER_SAMPLERS = (
+    *("adaptive_", "banned_", "dry_", "dynatemp", "mirostat", "rep_pen"),
+    *("repeat_", "smoothing_", "tfs", "top_a", "xtc_"),
+)
 # The default order, but vLLM runs min-p ahead of top-p. It commutes with top-k, which is the faster start.
 _ORDER = ("temperature", "top_h", "top_n_sigma", "top_k", "min_p")
 
