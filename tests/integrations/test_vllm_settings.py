@@ -47,3 +47,10 @@ def test_a_sampling_key_is_never_dropped(key, message):
     with pytest.raises(gs.ParameterError, match=message) as caught:
         read(**{key: 1})
     assert caught.value.name == key
+
+
+def test_what_would_stall_the_engine_is_refused_by_its_length():
+    with pytest.raises(gs.ParameterError, match="vllm_xargs has 257 keys"):
+        read(**{str(key): 1 for key in range(257)})
+    with pytest.raises(gs.ParameterError, match="dry_breaker_ids has 65537 items"):
+        read(dry_breaker_ids=[1] * 65537)

@@ -36,7 +36,7 @@ class Bigram(torch.nn.Module):
         self.attention = Attention(
             1, WIDTH, 1.0, cache_config=vllm_config.cache_config, prefix="layers.0.attn"
         )
-        self.table = torch.tensor(LOGITS)
+        self.table = torch.tensor(LOGITS, device=vllm_config.device_config.device)
 
     def embed_input_ids(self, input_ids):
         return input_ids[:, None].expand(-1, WIDTH).float()

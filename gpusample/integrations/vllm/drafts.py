@@ -55,7 +55,9 @@ class DraftVerifier(RejectionSampler):  # type: ignore[misc]
                 tokens[first:end, 0] = sampler.drawer.step(scores[span], members).tokens
             else:
                 drafts = inputs[span].view(-1, positions)[:, 1:]
-                verified = sampler.drawer.verify(torch.unflatten(scores[span], 0, (-1, positions)), members, drafts)
+                verified = sampler.drawer.verify(
+                    torch.unflatten(scores[span], 0, (-1, positions)), members, drafts
+                )
                 tokens[first:end, :positions] = verified.tokens
             first = end
         return tokens

@@ -27,6 +27,7 @@ _OTHER_SAMPLERS = (
 )
 # The default order, but vLLM runs min-p ahead of top-p. It commutes with top-k, which is the faster start.
 _ORDER = ("temperature", "top_h", "top_n_sigma", "top_k", "min_p")
+_MOST_KEYS, _MOST_ITEMS = 256, 1 << 16  # the whole engine waits while a request is read
 
 
 def read_request(request: Any, seed: int | None = None) -> SamplingParams:
@@ -52,8 +53,12 @@ def outlives_stop_tokens(request: Any) -> bool:
 def read_xargs(request: Any) -> dict[str, Any]:
     """Keys that look like no sampling setting are left to the other parts of vLLM that read them."""
     given: Mapping[Any, Any] = request.extra_args or {}
-    for key in given:
-        if isinstance(key, str) and key not in _XARGS:
+    if len(given) > _MOST_KEYS:
+        raise ParameterError("vllm_xargs", f"vllm_xargs has {len(given)} keys; the limit is {_MOST_KEYS}")
+    for key, value in given.items():
+        if key in _XARGS and isinstance(value, list) and len(value) > _MOST_ITEMS:
+            raise ParameterError(key, f"{key} has {len(value)} items; the limit is {_MOST_ITEMS}")
+        if key not in _XARGS and isinstance(key, str):
             _refuse_lookalike(key)
     xargs = {key: given[key] for key in _XARGS if key in given}
     # The server's schema has no booleans here, and turns them into numbers.
