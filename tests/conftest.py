@@ -21,16 +21,18 @@ GPU_TARGETS = [(backend, plan) for backend in ("vulkan", "cuda") for plan in ("s
 _TIERED = [
     pytest.param(each, marks=[pytest.mark.long] * (each == ("vulkan", "sort"))) for each in GPU_TARGETS
 ]
+# With the test files that cannot be imported without them.
+ENGINES = {"llama_cpp": ("test_llama_cpp",), "vllm": ("test_vllm.py", "test_vllm_start.py")}
 REQUIRED = os.environ.get("GPUSAMPLE_REQUIRE", "").split(",")
 
 
 @cache
 def lacking():
-    """What some tests need and this machine does not have: backends, llama_cpp, and a real gpu."""
+    """What some tests need and this machine does not have: backends, engines, and a real gpu."""
     usable = [info for info in gs.devices() if info.available and info.backend != "cpu"]
     present = {info.backend for info in usable} | {"gpu" for info in usable if info.kind != "software"}
-    present |= {"llama_cpp"} if importlib.util.find_spec("llama_cpp") else set()
-    return {"cuda", "vulkan", "gpu", "llama_cpp"} - present - set(REQUIRED)
+    present |= set(filter(importlib.util.find_spec, ENGINES))
+    return {"cuda", "vulkan", "gpu", *ENGINES} - present - set(REQUIRED)
 
 
 def needs_of(item):
@@ -43,7 +45,10 @@ def needs_of(item):
 
 
 def pytest_ignore_collect(collection_path):
-    return (collection_path.name.startswith("test_llama_cpp") and "llama_cpp" in lacking()) or None
+    return (
+        any(collection_path.name.startswith(files) and name in lacking() for name, files in ENGINES.items())
+        or None
+    )
 
 
 def pytest_collection_modifyitems(config, items):

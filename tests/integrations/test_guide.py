@@ -12,7 +12,14 @@ import pytest
 from conftest import require
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", "docs/api.md", "docs/hub.md", "docs/settings.md", "docs/stages.md", "docs/transformers.md"]
+PAGES = [
+    "README.md",
+    "docs/api.md",
+    "docs/hub.md",
+    "docs/settings.md",
+    "docs/stages.md",
+    "docs/transformers.md",
+]
 SUPPLIED = ["forward", "tokenizer"]
 OPTIONAL_MODULES = ["cupy", "llguidance", "torch", "transformers", "xgrammar"]
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
