@@ -19,7 +19,7 @@ DEFAULTS = {
     "penalty_window": 64,
     "dry_window": 64,
 }
-_DEFAULT_BREAKERS = ("\n", ":", '"', "*")
+DEFAULT_BREAKERS = ("\n", ":", '"', "*")
 _RANDOM_SEED = 2**32 - 1
 
 # Each sampler's letter, its names without "_" or "-", and the fields that switch it on.
@@ -130,8 +130,8 @@ def _read_dry(request: Request) -> None:
 
     key = "dry_sequence_breakers"
     base = request.base
-    breakers = values.items(key, request.settings.get(key, _DEFAULT_BREAKERS), "strings")
-    if breakers == _DEFAULT_BREAKERS and (base.dry_breaker_ids or base.dry_multiplier):
+    breakers = values.items(key, request.settings.get(key, DEFAULT_BREAKERS), "strings")
+    if breakers == DEFAULT_BREAKERS and (base.dry_breaker_ids or base.dry_multiplier):
         return  # the defaults say which ids the usual breakers are
     request.changes["dry_breaker_ids"] = [_breaker_id(request, key, item) for item in breakers if item != ""]
 

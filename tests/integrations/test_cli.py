@@ -5,9 +5,11 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from models import SMOLLM2, require_model
 
 import gpusample as gs
 from gpusample.backends import kompute_build
-from gpusample.cli import demo, main
+from gpusample.cli import demo, main, serve
 
 COMMAND = [sys.executable, "-m", "gpusample"]
 
@@ -62,7 +64,7 @@ def assert_refused(outcome, *causes):
 def test_without_a_command_it_lists_them(cli):
     status, out, _ = cli()
     assert status == 0
-    for command in ("demo", "generate", "sample", "info", "check", "setup"):
+    for command in ("demo", "generate", "serve", "sample", "info", "check", "setup"):
         assert command in out
         assert cli(command, "--help")[1].startswith(f"usage: gpusample {command}")
 
@@ -303,3 +305,71 @@ def test_generate_samples_by_default_and_prints_a_seed_that_repeats(cli):
     status, _, err = cli(*command, "--max-tokens", 1024)
     assert status == 2
     assert "exceed the model's 1024" in err
+
+
+@pytest.fixture
+def llama(tmp_path, monkeypatch):
+    """The addresses that `serve` asks for, none of which is opened. Its model.gguf is cut short."""
+    asked = []
+
+    def create_server(address, family):
+        asked.append(address)
+        listener = mock.MagicMock()
+        listener.__enter__.return_value.getsockname.return_value = address
+        return listener
+
+    monkeypatch.setattr(socket, "create_server", create_server)
+    monkeypatch.delenv("API_KEY", raising=False)
+    monkeypatch.setenv("HOST", "0.0.0.0")  # llama-cpp-python's own command would follow it
+    monkeypatch.chdir(tmp_path)
+    Path("model.gguf").write_bytes(b"GGUF")
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("options", "host", "warns"),
+    [
+        ([], "127.0.0.1", False),
+        (["--host", "::1"], "::1", False),
+        (["--host", "0.0.0.0"], "0.0.0.0", True),
+        (["--host", "::"], "::", True),
+        (["--host", "0.0.0.0", "--api-key", "secret"], "0.0.0.0", False),
+    ],
+)
+def test_serve_warns_when_it_leaves_loopback_without_a_key(cli, llama, options, host, warns):
+    status, _, err = cli("serve", "model.gguf", "--backend", "cpu", *options)
+    assert llama == [(host, 8000)]
+    assert ("set --api-key" in err) == warns
+    assert status == 1
+    assert "cannot load model.gguf" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["missing.gguf"], "cannot read missing.gguf"),
+        ([__file__], "not a GGUF file"),
+        (["model.gguf", "--port", "70000"], "--port"),
+        (["model.gguf", "--api-key", ""], "API key is empty"),
+        (["model.gguf", "--host", ""], "--host"),
+        (["model.gguf", "--set", "n_ctx"], "NAME=VALUE"),
+        (["model.gguf", "--set", "nctx=5"], "did you mean n_ctx?"),
+        (["model.gguf", "--set", "n_ctx=many"], "n_ctx is not valid"),
+        (["model.gguf", "--set", "host=0.0.0.0"], "give --host"),
+    ],
+)
+def test_serve_refuses(cli, llama, arguments, cause):
+    assert_refused(cli("serve", *arguments), cause)
+    assert llama == []
+
+
+def test_serve_names_a_port_that_is_taken():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(gs.GpuSampleError, match="in use"):
+        serve._listen(*taken.getsockname())
+
+
+def test_serve_names_its_extra(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    status, _, err = cli("serve", "model.gguf")
+    assert status == 1
+    assert "serve extra" in err

@@ -11,8 +11,9 @@ from models import SMOLLM2, require_model
 import gpusample as gs
 
 llama_cpp = pytest.importorskip("llama_cpp")
-gguf = pytest.importorskip("gguf")
+pytest.importorskip("gguf")
 
+from integrations.smollm2_gguf import convert  # noqa: E402
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding  # noqa: E402
 
 from gpusample.integrations.llama_cpp import Llama  # noqa: E402
@@ -24,56 +25,11 @@ PROMPT = "Once upon a time there was"
 COUNTING = "one two three one two three one two three one"
 
 
-def write_vocabulary(writer, tokenizer):
-    model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
-    tokens = sorted(model["vocab"], key=model["vocab"].get)
-    kinds = dict.fromkeys(tokenizer.added_tokens_decoder, gguf.TokenType.CONTROL)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens)
-    writer.add_token_types([kinds.get(token, gguf.TokenType.NORMAL) for token in range(len(tokens))])
-    writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
-    writer.add_bos_token_id(tokenizer.bos_token_id)
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_chat_template(tokenizer.chat_template)
-
-
-def write_weights(writer, model):
-    config = model.config
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        weight = parameter.detach().float().numpy()
-        if (
-            "q_proj" in name or "k_proj" in name
-        ):  # llama.cpp rotates neighbours; transformers, a head's halves
-            halves = weight.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
-            weight = halves.swapaxes(1, 2).reshape(weight.shape)
-        writer.add_tensor(
-            names.get_name(name, [".weight"]), weight.astype("f2") if weight.ndim > 1 else weight
-        )
-
-
 @pytest.fixture(scope="module")
 def model_path(tmp_path_factory):
     require_model(SMOLLM2)
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
     path = tmp_path_factory.mktemp("gguf") / "smollm2.gguf"
-    writer = gguf.GGUFWriter(path, "llama")
-    write_vocabulary(writer, AutoTokenizer.from_pretrained(SMOLLM2))
-    write_weights(writer, AutoModelForCausalLM.from_pretrained(SMOLLM2))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    convert(path)
     yield str(path)
     path.unlink()
 
@@ -200,7 +156,7 @@ def test_a_pickled_copy_keeps_its_settings(llama):
 @pytest.mark.parametrize(
     ("arguments", "name"),
     [
-        ({"grammar": llama_cpp.LlamaGrammar.from_string('root ::= "a"', verbose=False)}, "grammar"),
+        ({"grammar": llama_cpp.LlamaGrammar.from_string("root ::= missing"), "stream": True}, "grammar"),
         ({"mirostat_mode": 2, "stream": True}, "mirostat_mode"),
         ({"tfs_z": 0.9}, "tfs_z"),
         ({"repeat_penalty": 0}, "repeat_penalty"),
@@ -214,11 +170,30 @@ def test_refused_arguments(llama, arguments, name):
     assert caught.value.name == name
 
 
-def test_a_response_format_is_refused(llama):
-    with pytest.raises(gs.ParameterError, match="response_format"):
-        llama.create_chat_completion(
-            [{"role": "user", "content": "Hi"}], response_format={"type": "json_object"}
-        )
+@pytest.mark.parametrize("form", ["json_object", "json_schema", "tool"])
+def test_a_schema_shapes_the_answer(llama, form):
+    schema = {"properties": {"capital": {"enum": ["Rome", "Paris", "Oslo"]}}, "required": ["capital"]}
+    arguments = {
+        "json_object": {"response_format": {"type": "json_object", "schema": schema}},
+        "json_schema": {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+        "tool": {
+            "tools": [{"type": "function", "function": {"name": "answer", "parameters": schema}}],
+            "tool_choice": "required",
+        },
+    }
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    message = llama.create_chat_completion(messages, temperature=0, **arguments[form])["choices"][0][
+        "message"
+    ]
+    text = message["tool_calls"][0]["function"]["arguments"] if form == "tool" else message["content"]
+    assert json.loads(text) == {"capital": "Paris"}
+
+
+@pytest.mark.parametrize("rule", ['"Zoë 😀 " [一-鿿]{3} "."', "[^a-m ]{12} [0-9]{2}"])
+def test_greedy_in_a_grammar_equals_the_stock_class(llama, model_path, rule):
+    grammar = llama_cpp.LlamaGrammar.from_string(f"root ::= {rule}")
+    arguments = {"temperature": 0, "grammar": grammar, "max_tokens": 30}
+    assert complete(llama, **arguments) == complete(llama_cpp.Llama(model_path, **OPTIONS), **arguments)
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,0 +1,123 @@
+"""Splits a completion request's body into our parameters, and what llama-cpp-python's server should see."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import llama_cpp
+import pydantic
+from llama_cpp.server.types import CreateChatCompletionRequest
+
+from ...errors import ParameterError
+from ...inputs import values
+from ...params import SamplingParams
+from ...presets.llama_cpp import DEFAULT_BREAKERS
+from ...presets.request import mapping
+from ...rules.settings import check_vocabulary
+from .formats import checked_formats, schema_grammar
+from .grammar import Matcher
+from .model import Llama, refuse_unhonoured
+
+__all__ = ["BodyReader", "in_json_words"]
+
+# The server's own sampling keys. It would refuse values that llama.cpp takes, or apply them a second time.
+_WITHHELD = {
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repeat_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "min_tokens",
+    "seed",
+    "logprobs",
+    "top_logprobs",
+}
+_JSON_WORDS = {"True": "true", "False": "false", "None": "null", "-inf to ban": "false to ban"}
+
+
+def in_json_words(message: str) -> str:
+    """Quoted text is the client's own, and stays."""
+    pattern = rf"""\B'.*?'\B|".*?"|(?<!\w)(?:{"|".join(_JSON_WORDS)})\b"""
+    return re.sub(pattern, lambda found: _JSON_WORDS.get(found[0], found[0]), message)
+
+
+class BodyReader:
+    """Whatever would be refused later is refused here, since a stream has its status before its first token."""
+
+    def __init__(self, llama: Llama) -> None:
+        self._llama, self._tokens = llama, llama._tokens
+        breakers = re.compile("|".join(map(re.escape, DEFAULT_BREAKERS)).encode())
+        self._defaults = SamplingParams.from_llama_cpp(
+            {"repeat_last_n": llama.last_n_tokens_size, "seed": llama._seed}
+        ).replace(
+            stop_token_ids=self._tokens.ends,
+            dry_breaker_ids=[
+                token for token, piece in enumerate(self._tokens.pieces) if breakers.search(piece)
+            ],
+        )
+
+    def read(self, given: object, kind: type[pydantic.BaseModel]) -> tuple[SamplingParams, Any]:
+        body = mapping("the body", given)
+        params = self._params(body)
+        rest = {key: value for key, value in body.items() if key not in _WITHHELD}
+        for key in ("n", "best_of"):
+            if rest.get(key, 1) != 1:
+                raise ParameterError(key, f"{key} must be 1 here; send a request for each completion")
+        for key in ("n_predict", "max_completion_tokens"):
+            if key in rest:
+                rest["max_tokens"] = values.integer(key, rest[key], -1) % 2**31  # -1 is no limit
+        if "json_schema" in rest:
+            if rest.get("grammar"):
+                raise ParameterError("json_schema", "json_schema and grammar are both set; leave one out")
+            rest["grammar"] = schema_grammar(self._tokens, "json_schema", rest["json_schema"])._grammar
+        if params.logprobs is not None and not self._llama._logits_all:
+            key = "logprobs" if "logprobs" in body else "n_probs"
+            raise ParameterError(key, f"{key} needs logits_all, which this server was started without")
+
+        read_rest = self._chat if kind is CreateChatCompletionRequest else self._completion
+        request = read_rest(rest, kind, params.logprobs)
+        if request.grammar:
+            Matcher(self._tokens, llama_cpp.LlamaGrammar.from_string(request.grammar))
+        # The server ends the text itself, and works out raw logprobs itself.
+        logprobs = params.logprobs if params.logprobs_mode == "processed" else None
+        return params.replace(stop_token_ids=(), logprobs=logprobs), request
+
+    def _params(self, body: dict[str, Any]) -> SamplingParams:
+        refuse_unhonoured(body)
+        biases = body.get("logit_bias")
+        if body.get("logit_bias_type") == "tokens" and isinstance(biases, Mapping):
+            body = body | {"logit_bias": list(biases.items())}  # in a pair, "7" is text
+        params = SamplingParams.from_llama_cpp(
+            body,
+            defaults=self._defaults.replace(min_tokens=body.get("min_tokens", 0)),
+            tokenize=lambda text: self._llama.tokenize(text.encode(), add_bos=False, special=True),
+        )
+        check_vocabulary(params, 0, self._tokens.count)
+        return params
+
+    def _completion(self, rest: dict[str, Any], kind: type[pydantic.BaseModel], logprobs: int | None) -> Any:
+        if rest.get("response_format", {"type": "text"}) != {"type": "text"}:
+            raise ParameterError("response_format", "response_format is for chats; send json_schema here")
+        return _validated(kind, rest | {"logprobs": logprobs})
+
+    def _chat(self, rest: dict[str, Any], kind: type[pydantic.BaseModel], logprobs: int | None) -> Any:
+        if isinstance(messages := rest.get("messages"), list):
+            # A tool call comes back with null for its content, which the server refuses.
+            rest["messages"] = [{"content": ""} | mapping("messages", message) for message in messages]
+        response_format = rest.pop("response_format", None)
+        request = _validated(kind, rest | {"logprobs": logprobs is not None, "top_logprobs": logprobs})
+        formats = checked_formats(self._tokens, dict(request) | {"response_format": response_format})
+        return request.model_copy(update=formats)
+
+
+def _validated(kind: type[pydantic.BaseModel], fields: dict[str, Any]) -> Any:
+    """The server would answer a wrong type with status 500."""
+    try:
+        return kind.model_validate(fields)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = str(first["loc"][0])
+        raise ParameterError(key, f"{key} is not valid: {first['msg']}") from None

@@ -1,0 +1,323 @@
+"""`gpusample serve` on a small model with random weights, driven by the `openai` client."""
+
+import json
+import math
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import pytest
+
+import gpusample as gs
+
+llama_cpp = pytest.importorskip("llama_cpp")
+openai = pytest.importorskip("openai")
+pydantic = pytest.importorskip("pydantic")
+pytest.importorskip("gguf")
+
+from integrations.serving import serving  # noqa: E402
+
+from benchmarks.engines.llama_cpp import write_random_model  # noqa: E402
+
+VOCAB, END, CONTEXT = 2000, 1999, 32_768
+PROMPT = "one two one two"
+MESSAGES = [{"role": "user", "content": "Hello"}]
+# Without a change, this draws from two tokens for ever, so penalties have much to count.
+REPEATING = {"logit_bias": {"300": 20, "301": 20}, "min_p": 0, "top_p": 1}
+HOT = {"temperature": 4, "min_p": 0}
+DRY = REPEATING | {"dry_multiplier": 3}
+
+
+class Forecast(pydantic.BaseModel):
+    sky: Literal["clear", "cloudy", "überall Nebel"]
+    windy: bool
+
+
+TOOL = openai.pydantic_function_tool(Forecast)
+CALL = {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "Forecast"}}}
+
+
+@pytest.fixture(scope="module")
+def model_path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("gguf") / "random.gguf"
+    write_random_model(path, VOCAB, width=64, layers=1)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def server(model_path):
+    with serving(model_path, "--set", f"n_ctx={CONTEXT}") as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    earlier = len(server.log.read_text())
+    yield server.client
+    assert "Traceback" not in server.log.read_text()[earlier:]
+
+
+@pytest.fixture(scope="module")
+def llama(model_path):
+    return llama_cpp.Llama(model_path, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
+
+
+def complete(client, stream=False, **body):
+    # A reused prefix would change the logits in their last bits.
+    client.completions.create(model="", prompt="?", max_tokens=1)
+    body = {"seed": 7, "max_tokens": 32} | body
+    return client.completions.create(model="", prompt=PROMPT, stream=stream, extra_body=body)
+
+
+def chat(client, stream=False, **body):
+    body = {"seed": 7, "max_tokens": 32} | body
+    return client.chat.completions.create(model="", messages=MESSAGES, stream=stream, extra_body=body)
+
+
+def joined(chunks):
+    return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+
+def steps_of(llama, body, count=32):
+    """The results of a `Sampler` with the body's settings, on the stock class's logits."""
+    defaults = gs.SamplingParams.from_llama_cpp({"seed": 7}).replace(stop_token_ids=[END])
+    params = gs.SamplingParams.from_llama_cpp(
+        body, defaults=defaults, tokenize=lambda text: llama.tokenize(text.encode(), add_bos=False)
+    )
+    llama.reset()
+    tokens = llama.tokenize(PROMPT.encode())
+    with gs.Sampler(VOCAB, backend="cpu") as sampler:
+        sequence = sampler.add(params, tokens)
+        for _ in range(count):
+            llama.eval(tokens)
+            result = sampler.step(llama.scores[llama.n_tokens - 1], [sequence])
+            if (tokens := result.tolist()) == [END]:
+                return
+            yield result
+
+
+@pytest.mark.parametrize(
+    ("base", "change"),
+    [
+        ({}, {"seed": 8}),
+        ({}, {"temperature": 0}),
+        (HOT, {"top_k": -1}),
+        (HOT, {"top_p": 0.5}),
+        (HOT, {"min_p": 0.3}),
+        (HOT, {"typical_p": 0.3}),
+        (HOT, {"top_n_sigma": 0.5}),
+        (HOT | {"top_p": 0.1}, {"min_keep": 20}),
+        ({}, {"dynatemp_range": 0.7}),
+        ({"temperature": 2, "dynatemp_range": 2}, {"dynatemp_exponent": 20}),
+        ({}, {"xtc_probability": 1}),
+        ({"xtc_probability": 1}, {"xtc_threshold": 0.02}),
+        (HOT | {"top_p": 0.5}, {"samplers": ["temperature", "top_p"]}),
+        (HOT, {"samplers": "k"}),
+        (REPEATING, {"repeat_penalty": 3}),
+        (REPEATING, {"frequency_penalty": 5}),
+        (REPEATING, {"presence_penalty": 15}),
+        (REPEATING | {"presence_penalty": 30}, {"repeat_last_n": 2}),
+        (REPEATING, {"dry_multiplier": 3}),
+        (DRY, {"dry_base": 8}),
+        (DRY, {"dry_allowed_length": 5}),
+        (DRY, {"dry_penalty_last_n": 5}),
+        (DRY, {"dry_sequence_breakers": [300]}),
+        ({}, {"logit_bias": [["x", 10], [5, False]]}),
+        ({"logit_bias": {END: 100}}, {"ignore_eos": True}),
+    ],
+    ids=lambda body: "+".join(body),
+)
+def test_each_sampling_key_gives_the_samplers_tokens(client, llama, base, change):
+    def expected(body):
+        tokens = [result.tolist()[0] for result in steps_of(llama, body)]
+        return llama.detokenize(tokens).decode(errors="ignore")
+
+    # The server may add a few tokens to finish a character.
+    assert complete(client, **base | change).choices[0].text.startswith(expected(base | change))
+    assert not expected(base).startswith(expected(base | change))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("processed", [False, True])
+def test_logprobs_are_the_samplers(client, llama, stream, processed):
+    body = {"n_probs": 3, "post_sampling_probs": processed, "top_k": 5, "temperature": 2}
+    reply = complete(client, stream, max_tokens=6, **body)
+    reports = [
+        each.choices[0].logprobs for each in (reply if stream else [reply]) if each.choices[0].logprobs
+    ]
+    results = list(steps_of(llama, body, 6))
+    drawn = [logprob for report in reports for logprob in report.token_logprobs]
+    assert drawn == pytest.approx([result.logprobs[0] for result in results], abs=1e-4)
+    for top, result in zip((top for each in reports for top in each.top_logprobs), results, strict=True):
+        assert sorted(top.values(), reverse=True)[:3] == pytest.approx(result.top_logprobs[0], abs=1e-4)
+
+
+def test_a_chats_logprobs(client):
+    reply = chat(client, logprobs=True, top_logprobs=5, top_k=2, min_p=0, top_p=1, post_sampling_probs=True)
+    assert reply.choices[0].logprobs.content
+    for place in reply.choices[0].logprobs.content:
+        assert sum(math.exp(each.logprob) for each in place.top_logprobs) == pytest.approx(1, abs=1e-4)
+
+
+def test_a_stream_has_the_same_text_and_keys(client):
+    text = chat(client, **DRY).choices[0].message.content
+    assert joined(chat(client, stream=True, **DRY)) == text != joined(chat(client, stream=True, **REPEATING))
+
+
+def test_without_a_seed_replies_differ(client):
+    assert len({chat(client, seed=None, **HOT).choices[0].message.content for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("key", ["max_tokens", "max_completion_tokens", "n_predict"])
+def test_lengths(client, key):
+    assert chat(client, **REPEATING, **{key: 5}).usage.completion_tokens == 5
+    assert chat(client, logit_bias={END: 100}, min_tokens=3, **{key: -1}).usage.completion_tokens == 3
+
+
+def test_json(client):
+    reply = client.chat.completions.parse(model="", messages=MESSAGES, response_format=Forecast)
+    assert isinstance(reply.choices[0].message.parsed, Forecast)
+    schema = Forecast.model_json_schema()
+    chunks = chat(client, True, max_tokens=99, response_format={"type": "json_object", "schema": schema})
+    Forecast.model_validate_json(joined(chunks))
+    Forecast.model_validate_json(complete(client, max_tokens=99, json_schema=schema).choices[0].text)
+    closing = {"response_format": {"type": "json_object"}, "logit_bias": [["{", 30], ["}", 40], [END, 50]]}
+    assert json.loads(chat(client, **closing).choices[0].message.content) == {}
+
+
+def test_a_grammar(client):
+    assert re.fullmatch(r"\d{4}é", joined(chat(client, stream=True, grammar='root ::= [0-9]{4} "é"')))
+    assert chat(client, grammar="").choices[0].message.content == chat(client).choices[0].message.content
+
+
+def test_a_tool_call_and_its_answer(client):
+    (choice,) = chat(client, max_tokens=99, **CALL).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "Forecast")
+    Forecast.model_validate_json(call.function.arguments)
+
+    chunks = chat(client, stream=True, max_tokens=99, tools=[TOOL], tool_choice="required")
+    parts = [part.function.arguments for chunk in chunks for part in chunk.choices[0].delta.tool_calls or ()]
+    assert "".join(parts) == call.function.arguments
+
+    messages = [*MESSAGES, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Done"}]
+    assert chat(client, messages=messages, tools=[TOOL]).choices[0].message.content
+
+
+def test_a_chat_format_that_chooses_the_tool(model_path):
+    options = ["--set", "chat_format=chatml-function-calling", "--set", "logits_all=false"]
+    with serving(model_path, *options) as server:
+        (choice,) = chat(
+            server.client, tools=[TOOL], tool_choice="auto", logit_bias=[["f", 40], ["<", 80]]
+        ).choices
+        Forecast.model_validate_json(choice.message.tool_calls[0].function.arguments)
+        with pytest.raises(openai.BadRequestError, match="logprobs needs logits_all"):
+            chat(server.client, logprobs=True)
+    assert server.process.returncode in (130, -signal.SIGINT)
+
+
+def test_a_wrong_api_key_is_refused_before_the_body_is_read(client):
+    stranger = client.with_options(api_key="wrong")
+    for call in (stranger.models.list, lambda: chat(stranger, top_k="x"), lambda: complete(stranger, True)):
+        with pytest.raises(openai.AuthenticationError):
+            call()
+    assert len(client.models.list().data) == 1
+
+
+def test_two_clients_each_get_their_own_text(client):
+    bodies = [DRY | {"max_tokens": 150}, REPEATING | {"max_tokens": 150, "seed": 8}]
+    alone = [joined(chat(client, stream=True, **body)) for body in bodies]
+    first = chat(client, stream=True, **bodies[0])
+    second = chat(client, stream=True, **bodies[1])
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(chat, client, **bodies[1])
+        assert list(pool.map(joined, [second, first])) == alone[::-1]
+        assert whole.result().choices[0].message.content == alone[1] != alone[0]
+
+
+def test_a_disconnect_frees_the_model(client, server):
+    expected, earlier = complete(client).choices[0].text, len(server.log.read_text())
+    with chat(client, stream=True, max_tokens=None, grammar='root ::= "a" root') as endless:
+        next(endless), next(endless)
+    assert complete(client).choices[0].text == expected
+    assert "disconnected" in server.log.read_text()[earlier:]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"temperature": "hot"},
+        {"top_k": 1.5},
+        {"top_p": True},
+        {"seed": "7"},
+        {"repeat_penalty": 0},
+        {"repeat_last_n": -2},
+        {"dry_multiplier": -1},
+        {"dry_sequence_breakers": ["several tokens"], "dry_multiplier": 1},
+        {"dry_sequence_breakers": [VOCAB], "dry_multiplier": 1},
+        {"logit_bias": {VOCAB: 1}},
+        {"logit_bias": [[5, None]]},
+        {"ignore_eos": "yes"},
+        {"samplers": ["infill"]},
+        {"mirostat": 2},
+        {"mirostat_mode": 2},
+        {"tfs_z": 0.5},
+        {"n_probs": 1000},
+        {"top_logprobs": 2},
+        {"min_tokens": -1},
+        {"max_tokens": "many"},
+        {"n": 2},
+        {"stop": 5},
+        {"grammar": "root ::= missing"},
+        {"grammar": 5},
+        {"json_schema": {"type": "colour"}},
+        {"response_format": {"type": "yaml"}},
+        {"tool_choice": CALL["tool_choice"]},
+        {"tools": [{"type": "function"}]},
+        {"messages": ["Hello"]},
+        {"messages": [{"role": "king", "content": "Hello"}]},
+    ],
+    ids=str,
+)
+def test_a_bad_key_is_a_400_that_names_it(client, stream, body):
+    key = next(iter(body))
+    with pytest.raises(openai.BadRequestError) as caught:
+        chat(client, stream, **body)
+    message = caught.value.body["message"]
+    assert caught.value.param == key
+    assert key in message
+    assert not re.search(r"\b(None|True|False|SamplingParams)\b|\w=|\brow \d|-inf", message)
+
+
+@pytest.mark.parametrize(
+    ("content", "param"),
+    [
+        (b"{", "the body"),
+        (b"[]", "the body"),
+        (b"\xff", "the body"),
+        (b'{"prompt": "\\ud800"}', "the body"),
+        (b'{"prompt": ["one", "two"]}', "prompt"),
+        (b'{"prompt": "one", "temperature": NaN}', "temperature"),
+    ],
+)
+def test_a_malformed_body_is_a_400(client, content, param):
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.post("/completions", cast_to=object, content=content)
+    assert caught.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"prompt": "# " * CONTEXT}, "maximum context length"),
+        ({"grammar": 'root ::= "#"', "logit_bias": [["#", False]]}, "no token is left"),
+    ],
+)
+def test_a_failure_while_generating_reaches_the_client(client, body, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        complete(client, **body)
+    with pytest.raises(openai.APIError, match=cause):
+        list(complete(client, stream=True, **body))
+    assert complete(client).choices[0].text
