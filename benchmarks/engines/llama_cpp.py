@@ -8,7 +8,6 @@ Without a model it makes one, with random weights and a vocabulary as large as Q
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import string
 import tempfile
@@ -49,7 +48,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 
 
 def _write_vocabulary(writer: gguf.GGUFWriter, size: int, random: np.random.Generator) -> None:
-    """Byte-level BPE. Each later token is an earlier one and a character, so they share prefixes as words do."""
+    """Byte-level BPE. A later token is an earlier one and a character, so they share prefixes."""
     tokens = dict.fromkeys(gguf.vocab.bytes_to_unicode().values(), "")
     letters = string.ascii_lowercase * 8 + string.digits + '",:.{}[]'
     stems = ["Ġ"] * 26 + list(string.ascii_letters + '"{')  # Ġ stands for a space
@@ -100,15 +99,27 @@ def write_random_model(path: Path, vocab_size: int = 151_936, width: int = 512, 
     writer.close()
 
 
-def _rate(llama: llama_cpp.Llama, arguments: dict[str, Any], count: int, clock: Callable[[], float]) -> float:
-    """Over `count` tokens after the first, which waits for the prompt. An end token does not end the run."""
+def _run(
+    llama: llama_cpp.Llama, arguments: dict[str, Any], count: int, clock: Callable[[], float]
+) -> tuple[float, float]:
+    """Seconds a token: in all, and inside `sample`. The first waits for the prompt, and is left out."""
+    sampling = []
+
+    def timed_sample(**arguments: Any) -> int:
+        start = clock()
+        token = type(llama).sample(llama, **arguments)
+        sampling.append(clock() - start)
+        return token
+
+    vars(llama)["sample"] = timed_sample
     llama.reset()
     llama.set_seed(7)
-    stream = llama.generate(llama.tokenize(_PROMPT, special=True), **arguments)
+    stream = llama.generate(llama.tokenize(_PROMPT, special=True), **arguments)  # goes on past an end token
     next(stream)
     start = clock()
-    drawn = len(list(itertools.islice(stream, count)))
-    return drawn / (clock() - start)
+    for _ in range(count):
+        next(stream)
+    return (clock() - start) / count, sum(sampling[1:]) / count
 
 
 def _print_table(model: Path, args: argparse.Namespace) -> None:
@@ -120,14 +131,16 @@ def _print_table(model: Path, args: argparse.Namespace) -> None:
     print(
         f"{model.name}, {llamas[0].n_vocab():,} tokens in its vocabulary; llama-cpp-python "
         f"{llama_cpp.__version__}, n_threads={args.threads}; gpusample on {device.label} ({device.name}).\n"
-        f"Tokens a second of {'CPU' if args.cpu_time else 'wall'} time: "
+        f"{'CPU' if args.cpu_time else 'Wall'} time, "
         f"the best of {args.runs} alternating runs of {args.tokens} tokens.\n\n"
-        "| Settings | Stock | gpusample | Ratio |\n|---|---|---|---|"
+        "| Settings | Tokens a second: stock | gpusample | ms in `sample`: stock | gpusample |\n"
+        "|---|---|---|---|---|"
     )
     for name, arguments in WORKLOADS.items():
-        runs = [[_rate(llama, arguments, args.tokens, clock) for llama in llamas] for _ in range(args.runs)]
-        stock, ours = np.max(runs, axis=0)
-        print(f"| {name} | {stock:.1f} | {ours:.1f} | {ours / stock:.2f} |", flush=True)
+        runs = [[_run(llama, arguments, args.tokens, clock) for llama in llamas] for _ in range(args.runs)]
+        whole, sampling = np.min(runs, axis=0).T
+        cells = [*(f"{1 / each:.1f}" for each in whole), *(f"{1000 * each:.2f}" for each in sampling)]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
     for llama in llamas:
         llama.close()
 

@@ -19,7 +19,7 @@ from ..inputs import values
 __all__ = ["add_arguments", "run"]
 
 _MODULES = ("llama_cpp", "fastapi", "pydantic_settings", "sse_starlette", "starlette_context", "uvicorn")
-# With its own defaults the server logs hundreds of lines, and a second client cuts the first one's stream short.
+# By itself the server logs hundreds of lines, and lets a second client cut the first one's stream short.
 _DEFAULTS = {"verbose": False, "interrupt_requests": False}
 _OWN_ARGUMENTS = {"model": "MODEL.gguf", "host": "--host", "port": "--port", "api_key": "--api-key"}
 
@@ -106,6 +106,8 @@ def _load(settings: Any, backend: str, plan: str) -> Any:
 
 def run(args: argparse.Namespace) -> int:
     values.integer("--port", args.port, 0, 65535)
+    if not args.host:  # as from an unset variable; a socket would take it for every address
+        raise values.refusal("--host", "a name or an address", args.host)
     if not all(map(importlib.util.find_spec, _MODULES)):
         raise GpuSampleError("serve needs llama-cpp-python and its server: install gpusample's serve extra")
     settings = _settings(args)
@@ -120,14 +122,10 @@ def run(args: argparse.Namespace) -> int:
                 file=sys.stderr,
             )
         server = _load(settings, device.label, args.plan)
-        scheme, host = (
-            "https" if settings.ssl_certfile else "http",
-            f"[{address}]" if ":" in address else address,
-        )
-        print(
-            f"Serving {args.model} at {scheme}://{host}:{port}/v1, sampling on {device.label} ({device.name})",
-            file=sys.stderr,
-        )
+        scheme = "https" if settings.ssl_certfile else "http"
+        host = f"[{address}]" if ":" in address else address
+        url = f"{scheme}://{host}:{port}/v1"
+        print(f"Serving {args.model} at {url}, sampling on {device.label} ({device.name})", file=sys.stderr)
         server.run([listener])
     return 0
 

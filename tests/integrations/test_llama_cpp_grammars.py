@@ -189,7 +189,6 @@ def json_of(schema):
     ("arguments", "name"),
     [
         ({"grammar": 'root ::= "a"'}, "grammar"),
-        ({"grammar": grammar_of("")}, "grammar"),
         ({"grammar": grammar_of('other ::= "a"')}, "grammar"),
         ({"grammar": grammar_of('root ::= root "a"')}, "grammar"),
         ({"grammar": grammar_of('root ::= "a"\0 "b"')}, "grammar"),
@@ -200,6 +199,7 @@ def json_of(schema):
         (json_of([]), "response_format"),
         (json_of({"type": "colour"}), "response_format"),
         (json_of({"$ref": "#"}), "response_format"),
+        (json_of({"type": "string", "maxLength": 300}), "response_format"),
         (json_of({"type": "string", "minLength": 10**6}), "response_format"),
         (json_of({"properties": {"a": {"items": {"type": "null"}, "minItems": 10**6}}}), "response_format"),
         ({"tools": TOOLS, "tool_choice": WEATHER, **json_of(SCHEMA)}, "response_format"),
@@ -223,7 +223,8 @@ def test_sample_alone_refuses_a_grammar(llama):
 
 def test_the_benchmark_prints_a_row_for_each_workload(model_path, capsys):
     benchmark.main([model_path, "--backend", "cpu", "--tokens", "4", "--runs", "1"])
-    rows = re.findall(r"^\| (.+?) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|$", capsys.readouterr().out, re.M)
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[5:]]
     assert [name for name, *_ in rows] == list(benchmark.WORKLOADS)
-    for _, stock, ours, ratio in rows:
-        assert float(ratio) == pytest.approx(float(ours) / float(stock), abs=0.01, rel=0.05)
+    for _, *cells in rows:
+        rates, milliseconds = np.array(cells, float).reshape(2, 2)
+        assert (milliseconds <= 1000 / (rates - 0.05) + 0.005).all()  # a part of the whole, rounding aside

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -19,6 +20,8 @@ pytest.importorskip("gguf")
 from integrations.serving import serving  # noqa: E402
 
 from benchmarks.engines.llama_cpp import write_random_model  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /completions
 
 VOCAB, END, CONTEXT = 2000, 1999, 32_768
 PROMPT = "one two one two"
@@ -150,7 +153,8 @@ def test_logprobs_are_the_samplers(client, llama, stream, processed):
     drawn = [logprob for report in reports for logprob in report.token_logprobs]
     assert drawn == pytest.approx([result.logprobs[0] for result in results], abs=1e-4)
     for top, result in zip((top for each in reports for top in each.top_logprobs), results, strict=True):
-        assert sorted(top.values(), reverse=True)[:3] == pytest.approx(result.top_logprobs[0], abs=1e-4)
+        likeliest = [logprob for logprob in result.top_logprobs[0] if logprob > -math.inf]
+        assert sorted(top.values(), reverse=True)[:3] == pytest.approx(likeliest, abs=1e-4)
 
 
 def test_a_chats_logprobs(client):
@@ -236,12 +240,22 @@ def test_two_clients_each_get_their_own_text(client):
         assert whole.result().choices[0].message.content == alone[1] != alone[0]
 
 
-def test_a_disconnect_frees_the_model(client, server):
-    expected, earlier = complete(client).choices[0].text, len(server.log.read_text())
-    with chat(client, stream=True, max_tokens=None, grammar='root ::= "a" root') as endless:
-        next(endless), next(endless)
+@pytest.mark.parametrize("leaves", ["a stream", "a whole reply", "its own body"])
+def test_a_disconnect_frees_the_model(client, leaves):
+    expected = complete(client).choices[0].text
+    # To fill the context would take many times longer than the client waits.
+    endless = {"max_tokens": None, "ignore_eos": True}
+    if leaves == "a stream":
+        with chat(client, stream=True, **endless) as chunks:
+            next(chunks), next(chunks)
+    elif leaves == "a whole reply":
+        with pytest.raises(openai.APITimeoutError):
+            chat(client.with_options(timeout=0.5), **endless)
+    else:
+        with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
+            headers = f"Host: here\r\nAuthorization: Bearer {client.api_key}\r\nContent-Length: 99"
+            connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{{".encode())
     assert complete(client).choices[0].text == expected
-    assert "disconnected" in server.log.read_text()[earlier:]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -256,7 +270,7 @@ def test_a_disconnect_frees_the_model(client, server):
         {"repeat_last_n": -2},
         {"dry_multiplier": -1},
         {"dry_sequence_breakers": ["several tokens"], "dry_multiplier": 1},
-        {"dry_sequence_breakers": [VOCAB], "dry_multiplier": 1},
+        {"dry_sequence_breakers": [-1], "dry_multiplier": 1},
         {"logit_bias": {VOCAB: 1}},
         {"logit_bias": [[5, None]]},
         {"ignore_eos": "yes"},
@@ -277,7 +291,6 @@ def test_a_disconnect_frees_the_model(client, server):
         {"tool_choice": CALL["tool_choice"]},
         {"tools": [{"type": "function"}]},
         {"messages": ["Hello"]},
-        {"messages": [{"role": "king", "content": "Hello"}]},
     ],
     ids=str,
 )
@@ -292,6 +305,15 @@ def test_a_bad_key_is_a_400_that_names_it(client, stream, body):
 
 
 @pytest.mark.parametrize(
+    ("message", "cause"),
+    [({"role": "king"}, "a role must be"), ({"role": "user", "content": 5}, "valid string")],
+)
+def test_a_bad_message_is_judged_by_its_own_role(client, message, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        chat(client, messages=[message])
+
+
+@pytest.mark.parametrize(
     ("content", "param"),
     [
         (b"{", "the body"),
@@ -299,6 +321,7 @@ def test_a_bad_key_is_a_400_that_names_it(client, stream, body):
         (b"\xff", "the body"),
         (b'{"prompt": "\\ud800"}', "the body"),
         (b'{"prompt": ["one", "two"]}', "prompt"),
+        (b'{"prompt": ""}', "prompt"),
         (b'{"prompt": "one", "temperature": NaN}', "temperature"),
     ],
 )

@@ -115,3 +115,26 @@ def test_each_distribution_works_on_the_oldest_and_newest_python(version, distri
     if minor not in pythons:
         pytest.skip(f"Python 3.{minor} is not installed")
     install_and_use(pythons[minor], request.getfixturevalue(distribution), tmp_path)
+
+
+@pytest.mark.long
+def test_the_wheel_serves_a_model(wheel, tmp_path):
+    """The extra's libraries are this environment's, since llama.cpp takes minutes to compile."""
+    pytest.importorskip("llama_cpp")
+    from integrations.serving import serving
+
+    from benchmarks.engines.llama_cpp import write_random_model
+
+    site, model = tmp_path / "site", tmp_path / "random.gguf"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel, cwd=tmp_path)
+    (metadata,) = site.glob("*.dist-info/METADATA")
+    assert re.search(r'Requires-Dist: llama-cpp-python\[server\].*extra == "serve"', metadata.read_text())
+    where = run(sys.executable, "-c", "import gpusample; print(gpusample.__file__)", cwd=site)
+    assert Path(where.strip()).is_relative_to(site)
+
+    write_random_model(model, 2000, width=64, layers=1)
+    with serving(model, package_folder=site) as server:
+        body = {"grammar": "root ::= [0-9]{6}", "dry_multiplier": 0.8}
+        messages = [{"role": "user", "content": "Hello"}]
+        reply = server.client.chat.completions.create(model="", messages=messages, extra_body=body)
+    assert re.fullmatch(r"\d{6}", reply.choices[0].message.content)

@@ -45,7 +45,7 @@ def in_json_words(message: str) -> str:
 
 
 class BodyReader:
-    """Whatever would be refused later is refused here, since a stream has its status before its first token."""
+    """Refuses all that it can now, since a stream's status is sent before its first token."""
 
     def __init__(self, llama: Llama) -> None:
         self._llama, self._tokens = llama, llama._tokens
@@ -101,7 +101,10 @@ class BodyReader:
     def _completion(self, rest: dict[str, Any], kind: type[pydantic.BaseModel], logprobs: int | None) -> Any:
         if rest.get("response_format", {"type": "text"}) != {"type": "text"}:
             raise ParameterError("response_format", "response_format is for chats; send json_schema here")
-        return _validated(kind, rest | {"logprobs": logprobs})
+        request = _validated(kind, rest | {"logprobs": logprobs})
+        if isinstance(request.prompt, list) and len(request.prompt) > 1:
+            raise ParameterError("prompt", "prompt must be one text here; send a request for each")
+        return request
 
     def _chat(self, rest: dict[str, Any], kind: type[pydantic.BaseModel], logprobs: int | None) -> Any:
         if isinstance(messages := rest.get("messages"), list):
@@ -118,6 +121,10 @@ def _validated(kind: type[pydantic.BaseModel], fields: dict[str, Any]) -> Any:
     try:
         return kind.model_validate(fields)
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        key = str(first["loc"][0])
-        raise ParameterError(key, f"{key} is not valid: {first['msg']}") from None
+        faults = error.errors()
+    key = str(faults[0]["loc"][0])
+    # A message is tried as one of each role, and only what its own role finds is of use.
+    other_roles = {each["loc"][:3] for each in faults if each["loc"][3:] == ("role",)}
+    causes = (each["msg"] for each in faults if each["loc"][0] == key and each["loc"][:3] not in other_roles)
+    cause = next(causes, "a role must be system, user, assistant, tool or function")
+    raise ParameterError(key, f"{key} is not valid: {cause}")

@@ -18,6 +18,15 @@ from .tokens import Tokens
 
 __all__ = ["checked_formats", "schema_grammar"]
 
+_MOST_REPEATS = 2000  # as in llama.cpp's grammars
+
+
+def _refuse_long_repeats(members: dict[str, Any]) -> None:
+    """The converter writes out every repeat, so a few digits could fill the memory."""
+    for key in ("minLength", "maxLength", "minItems", "maxItems"):
+        if isinstance(members.get(key), int) and members[key] > _MOST_REPEATS:
+            raise ValueError(f"{key} is above {_MOST_REPEATS}")
+
 
 def schema_grammar(tokens: Tokens, name: str, schema: object) -> llama_cpp.LlamaGrammar:
     if not isinstance(schema, Mapping):
@@ -25,7 +34,9 @@ def schema_grammar(tokens: Tokens, name: str, schema: object) -> llama_cpp.Llama
             name, f"{name} needs a JSON schema that is an object, not {values.brief(schema)}"
         )
     try:
-        grammar = llama_cpp.LlamaGrammar.from_json_schema(json.dumps(schema), verbose=False)
+        text = json.dumps(schema)
+        json.loads(text, object_hook=_refuse_long_repeats)
+        grammar = llama_cpp.LlamaGrammar.from_json_schema(text, verbose=False)
     except Exception as error:  # the converter asserts, or fails wherever a schema surprises it
         raise ParameterError(name, f"the schema in {name} cannot be made a grammar: {error}") from None
     Matcher(tokens, grammar, name)
@@ -67,6 +78,8 @@ def _tool_choice(tokens: Tokens, arguments: Mapping[str, Any]) -> Any:
     if isinstance(older, dict):
         choice = {"type": "function", "function": older}
     functions = arguments.get("functions") or [tool["function"] for tool in arguments.get("tools") or ()]
+    if choice is not None and not isinstance(choice, dict):
+        values.choice("tool_choice", choice, ("none", "auto", "required"))
     if choice == "required":
         if len(functions) != 1:
             raise ParameterError(

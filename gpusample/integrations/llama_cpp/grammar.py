@@ -48,8 +48,8 @@ class Matcher:
         if not self._native:
             raise ParameterError(
                 name,
-                f"llama.cpp cannot read {name} as GBNF: it needs a root rule, no undefined rule and no left "
-                "recursion. llama.cpp's log has the cause",
+                f"llama.cpp cannot read {name} as GBNF. It needs a root rule, and takes no undefined rule, "
+                "left recursion or nesting past about 250 levels, as from a larger maxLength or maxItems",
             )
         weakref.finalize(self, llama_cpp.llama_sampler_free, self._native)
         self._tokens = tokens

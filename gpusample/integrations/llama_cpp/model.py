@@ -146,6 +146,8 @@ class Llama(llama_cpp.Llama):
     def generate(self, tokens: Any, *args: Any, **kwargs: Any) -> Generator[int, Any, None]:
         arguments = _arguments_of(super().generate, (tokens, *args), kwargs)
         prompt = [*(() if arguments["reset"] else self.input_ids[: self.n_tokens]), *tokens]
+        if not prompt:
+            raise ParameterError("prompt", "the prompt is empty, and this model has no token to begin with")
         with self._drawer.add(self._params(arguments), prompt) as sequence:
             self._generation = generation = _Generation(sequence, len(prompt), self._matcher(arguments))
             try:
@@ -229,9 +231,8 @@ class Llama(llama_cpp.Llama):
     def _params(self, arguments: Mapping[str, Any]) -> SamplingParams:
         """The arguments, with the meaning that llama-cpp-python gives them."""
         arguments = {**arguments, "top_k": max(values.integer("top_k", arguments["top_k"]), 0)}
-        if (
-            values.real("temp", arguments["temp"]) <= 0
-        ):  # both greedy and the raw distribution skip the filters
+        # Both greedy and the raw distribution skip the filters.
+        if values.real("temp", arguments["temp"]) <= 0:
             raw = arguments["temp"] < 0
             arguments |= {"temp": 1 if raw else 0, "top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 1}
         fields = {field: FIELD_CHECKS[field](name, arguments[name]) for field, name in _ARGUMENTS.items()}

@@ -1,19 +1,25 @@
 """The model behind the server. It draws with the parameters of the request that it is answering."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import ParameterError
 from ...params import SamplingParams
 from ...result import Result
 from .model import Llama
 
-__all__ = ["REQUEST_PARAMS", "ServedLlama"]
+__all__ = ["ANSWERING", "Answering", "ServedLlama"]
+
+
+class Answering(NamedTuple):
+    params: SamplingParams
+    client_left: Callable[[], bool]
+
 
 # The server passes on only the keys that it knows. A request's context follows it into tasks and threads.
-REQUEST_PARAMS: ContextVar[SamplingParams] = ContextVar("request_params")
+ANSWERING: ContextVar[Answering] = ContextVar("answering")
 
 
 class ServedLlama(Llama):
@@ -22,19 +28,21 @@ class ServedLlama(Llama):
     def create_completion(self, *args: Any, **kwargs: Any) -> Any:
         self._unreported: deque[dict[int, float]] = deque()
         reply = super().create_completion(*args, **kwargs)
-        if REQUEST_PARAMS.get().logprobs is None:
+        if ANSWERING.get().params.logprobs is None:
             return reply
         return (
             self._with_our_logprobs(reply) if isinstance(reply, dict) else map(self._with_our_logprobs, reply)
         )
 
     def _params(self, arguments: Mapping[str, Any]) -> SamplingParams:
-        params = REQUEST_PARAMS.get()
+        params = ANSWERING.get().params
         if arguments["temp"] == 0:  # a chat format's own wish, as when it chooses a tool
             return SamplingParams.from_llama_cpp({"temperature": 0}, defaults=params)
         return params
 
     def _token_of(self, result: Result) -> int:
+        if ANSWERING.get().client_left():
+            raise ConnectionAbortedError
         (token,) = result.tolist(strict=False)
         if token < 0:
             raise ParameterError(

@@ -1,5 +1,7 @@
 """llama-cpp-python's OpenAI server, around our model. That server is made of globals: one to a process."""
 
+import asyncio
+import json
 import os
 from collections.abc import Iterator
 from functools import partial, partialmethod
@@ -7,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 import llama_cpp
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from llama_cpp.server import app as stock
 from llama_cpp.server.errors import RouteErrorHandler
@@ -15,10 +17,12 @@ from llama_cpp.server.settings import Settings
 from llama_cpp.server.types import CreateChatCompletionRequest, CreateCompletionRequest
 from sse_starlette import EventSourceResponse
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
 
 from ...errors import ParameterError
+from ...params import SamplingParams
 from .bodies import BodyReader, in_json_words
-from .served import REQUEST_PARAMS, ServedLlama
+from .served import ANSWERING, Answering, ServedLlama
 
 __all__ = ["create_app"]
 
@@ -69,8 +73,9 @@ class _Front(RouteErrorHandler):
         try:
             given = await _json_of(request)
             params, body = await run_in_threadpool(self._reader.read, given, _BODIES[self._behind])
-            REQUEST_PARAMS.set(params)
-            reply = await self._behind(request, body)
+            reply = await self._call_behind(request, params, body)
+        except (ClientDisconnect, ConnectionAbortedError):
+            return Response(status_code=400)  # which nobody reads
         except ValueError as error:
             status, description = self.error_message_wrapper(error, body)
             return JSONResponse({"error": description}, status)
@@ -78,6 +83,15 @@ class _Front(RouteErrorHandler):
             sender: Any = reply.data_sender_callable
             sender.keywords["llama_call"] = partial(self._chunks, body, sender.keywords["llama_call"])
         return reply
+
+    async def _call_behind(self, request: Request, params: SamplingParams, body: Any) -> Any:
+        """The server notices a client that leaves a stream, but would finish a whole reply for nobody."""
+        leaving = asyncio.ensure_future(request.receive())
+        ANSWERING.set(Answering(params, lambda: leaving.done() and not leaving.cancelled()))
+        try:
+            return await self._behind(request, body)
+        finally:
+            leaving.cancel()
 
     def _chunks(self, body: Any, call: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
         """A stream that fails, say for too long a prompt, ends with the reason instead of breaking off."""
@@ -89,6 +103,8 @@ class _Front(RouteErrorHandler):
 
 async def _json_of(request: Request) -> Any:
     try:
-        return await request.json()
+        given = await request.json()
+        json.dumps(given, ensure_ascii=False).encode()  # half of a surrogate pair would fail in the tokenizer
+        return given
     except (ValueError, RecursionError) as error:
         raise ParameterError("the body", f"the body is not valid JSON: {error}") from None
