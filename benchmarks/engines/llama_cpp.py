@@ -19,6 +19,7 @@ from typing import Any
 import gguf
 import llama_cpp
 import numpy as np
+from llama_cpp.llama_grammar import LlamaGrammar
 
 import gpusample as gs
 from gpusample.integrations.llama_cpp import Llama
@@ -34,9 +35,7 @@ _CITY = {
     "required": ["name", "is_capital"],
 }
 # Too long to end within a run.
-_CITIES = llama_cpp.LlamaGrammar.from_json_schema(
-    json.dumps({"type": "array", "items": _CITY, "minItems": 200})
-)
+_CITIES = LlamaGrammar.from_json_schema(json.dumps({"type": "array", "items": _CITY, "minItems": 200}))
 # Arguments of `generate`. Its defaults are top-k 40, top-p 0.95, min-p 0.05 and temperature 0.8.
 WORKLOADS: dict[str, dict[str, Any]] = {
     "greedy": {"temp": 0},
@@ -100,14 +99,14 @@ def write_random_model(path: Path, vocab_size: int = 151_936, width: int = 512, 
 
 
 def _run(
-    llama: llama_cpp.Llama, arguments: dict[str, Any], count: int, clock: Callable[[], float]
+    llama: Any, arguments: dict[str, Any], count: int, clock: Callable[[], float]
 ) -> tuple[float, float]:
     """Seconds a token: in all, and inside `sample`. The first waits for the prompt, and is left out."""
     sampling = []
 
     def timed_sample(**arguments: Any) -> int:
         start = clock()
-        token = type(llama).sample(llama, **arguments)
+        token: int = type(llama).sample(llama, **arguments)
         sampling.append(clock() - start)
         return token
 

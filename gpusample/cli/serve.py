@@ -20,7 +20,7 @@ __all__ = ["add_arguments", "run"]
 
 _MODULES = ("llama_cpp", "fastapi", "pydantic_settings", "sse_starlette", "starlette_context", "uvicorn")
 # By itself the server logs hundreds of lines, and lets a second client cut the first one's stream short.
-_DEFAULTS = {"verbose": False, "interrupt_requests": False}
+_DEFAULTS: dict[str, Any] = {"verbose": False, "interrupt_requests": False}
 _OWN_ARGUMENTS = {"model": "MODEL.gguf", "host": "--host", "port": "--port", "api_key": "--api-key"}
 
 

@@ -221,6 +221,18 @@ def test_sample_alone_refuses_a_grammar(llama):
         llama.sample(grammar=GRAMMARS["json"])
 
 
+def test_too_old_a_library_is_named(model_path, monkeypatch):
+    load = llama_cpp.Llama.__init__
+
+    def load_as_0_3_16(self, *args, **kwargs):
+        load(self, *args, **kwargs)
+        del self._requires_eval
+
+    monkeypatch.setattr(llama_cpp.Llama, "__init__", load_as_0_3_16)
+    with pytest.raises(gs.GpuSampleError, match="too old"):
+        Llama(model_path, backend="cpu", **OPTIONS)
+
+
 def test_the_benchmark_prints_a_row_for_each_workload(model_path, capsys):
     benchmark.main([model_path, "--backend", "cpu", "--tokens", "4", "--runs", "1"])
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[5:]]

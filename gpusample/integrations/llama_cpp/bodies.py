@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import llama_cpp
 import pydantic
+from llama_cpp.llama_grammar import LlamaGrammar
 from llama_cpp.server.types import CreateChatCompletionRequest
 
 from ...errors import ParameterError
@@ -80,7 +80,7 @@ class BodyReader:
         read_rest = self._chat if kind is CreateChatCompletionRequest else self._completion
         request = read_rest(rest, kind, params.logprobs)
         if request.grammar:
-            Matcher(self._tokens, llama_cpp.LlamaGrammar.from_string(request.grammar))
+            Matcher(self._tokens, LlamaGrammar.from_string(request.grammar))
         # The server ends the text itself, and works out raw logprobs itself.
         logprobs = params.logprobs if params.logprobs_mode == "processed" else None
         return params.replace(stop_token_ids=(), logprobs=logprobs), request

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import llama_cpp
+from llama_cpp.llama_grammar import LlamaGrammar
 
 from ...errors import ParameterError
 from ...inputs import values
@@ -28,7 +28,7 @@ def _refuse_long_repeats(members: dict[str, Any]) -> None:
             raise ValueError(f"{key} is above {_MOST_REPEATS}")
 
 
-def schema_grammar(tokens: Tokens, name: str, schema: object) -> llama_cpp.LlamaGrammar:
+def schema_grammar(tokens: Tokens, name: str, schema: object) -> LlamaGrammar:
     if not isinstance(schema, Mapping):
         raise ParameterError(
             name, f"{name} needs a JSON schema that is an object, not {values.brief(schema)}"
@@ -36,7 +36,7 @@ def schema_grammar(tokens: Tokens, name: str, schema: object) -> llama_cpp.Llama
     try:
         text = json.dumps(schema)
         json.loads(text, object_hook=_refuse_long_repeats)
-        grammar = llama_cpp.LlamaGrammar.from_json_schema(text, verbose=False)
+        grammar = LlamaGrammar.from_json_schema(text, verbose=False)
     except Exception as error:  # the converter asserts, or fails wherever a schema surprises it
         raise ParameterError(name, f"the schema in {name} cannot be made a grammar: {error}") from None
     Matcher(tokens, grammar, name)

@@ -11,6 +11,7 @@ from typing import Any
 
 import llama_cpp
 import numpy as np
+from llama_cpp.llama_grammar import LlamaGrammar
 
 from ...errors import ParameterError
 from ...params import SamplingParams
@@ -36,8 +37,8 @@ _LOCAL_RULES = {
 class Matcher:
     """One text's place in a grammar. A grammar that llama.cpp cannot read is refused as `name`."""
 
-    def __init__(self, tokens: Tokens, grammar: llama_cpp.LlamaGrammar, name: str = "grammar") -> None:
-        if not isinstance(grammar, llama_cpp.LlamaGrammar):
+    def __init__(self, tokens: Tokens, grammar: LlamaGrammar, name: str = "grammar") -> None:
+        if not isinstance(grammar, LlamaGrammar):
             raise ParameterError(name, f"{name} must be a LlamaGrammar, not {type(grammar).__name__}")
         text = grammar._grammar
         if re.search("[\0\ud800-\udfff]", text):
@@ -95,7 +96,7 @@ class Matcher:
     def _allowed_among(self, ids: Any) -> Any:
         candidates = np.zeros(len(ids), _CANDIDATE)
         candidates["id"] = ids
-        first = ctypes.pointer(llama_cpp.llama_token_data.from_buffer(candidates))
+        first = ctypes.pointer(llama_cpp.llama_token_data.from_buffer(candidates.data))
         array = llama_cpp.llama_token_data_array(first, len(ids), -1, False)
         llama_cpp.llama_sampler_apply(self._native, ctypes.pointer(array))
         return ids[candidates["logit"] == 0]

@@ -14,7 +14,7 @@ import numpy as np
 from ...backends.base import Device
 from ...engine.dispatch import get_device
 from ...engine.runtime import PLANS
-from ...errors import ParameterError
+from ...errors import GpuSampleError, ParameterError
 from ...inputs import values
 from ...params import SamplingParams
 from ...presets.llama_cpp import ORDER
@@ -109,6 +109,10 @@ class Llama(llama_cpp.Llama):
         self._backend, self._plan = get_device(backend).label, values.choice("plan", plan, PLANS)
         self._loading_began = True
         super().__init__(model_path, **kwargs)
+        if not hasattr(self, "_requires_eval"):  # conda does not read our requirements
+            raise GpuSampleError(
+                f"llama-cpp-python {llama_cpp.__version__} is too old; install 0.3.38 or newer"
+            )
 
     @property
     def extra(self) -> SamplingParams:

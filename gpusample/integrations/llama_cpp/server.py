@@ -34,7 +34,7 @@ _BODIES: dict[Any, Any] = {
 
 def create_app(settings: Settings, backend: str, plan: str) -> FastAPI:
     class Placed(ServedLlama):
-        __init__ = partialmethod(ServedLlama.__init__, backend=backend, plan=plan)  # type: ignore[assignment]
+        __init__ = partialmethod(ServedLlama.__init__, backend=backend, plan=plan)
 
     # The server has no argument for the class that it loads. A CONFIG_FILE would displace every setting.
     with mock.patch.object(llama_cpp, "Llama", Placed), mock.patch.dict(os.environ):
