@@ -196,6 +196,12 @@ def test_greedy_in_a_grammar_equals_the_stock_class(llama, model_path, rule):
     assert complete(llama, **arguments) == complete(llama_cpp.Llama(model_path, **OPTIONS), **arguments)
 
 
+def test_a_character_is_allowed_though_its_first_byte_is_not(llama):
+    (token,) = llama.tokenize("è".encode())
+    grammar = llama_cpp.LlamaGrammar.from_string("root ::= [^é]")  # which refuses a byte that may begin é
+    assert complete(llama, grammar=grammar, top_k=0, logit_bias={token: 100}) == "è"
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "field", [{"top_k": 5}, {"seed": 1}, {"stop_token_ids": [2]}, {"logprobs": 0}], ids=str
