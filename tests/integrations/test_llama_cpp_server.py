@@ -169,6 +169,12 @@ def test_a_stream_has_the_same_text_and_keys(client):
     assert joined(chat(client, stream=True, **DRY)) == text != joined(chat(client, stream=True, **REPEATING))
 
 
+def test_a_list_of_texts_is_their_lines(client):
+    parts = [{"type": "text", "text": text} for text in ("one", "two")]
+    replies = [chat(client, messages=[{"role": "user", "content": each}]) for each in (parts, "one\ntwo")]
+    assert replies[0].choices == replies[1].choices
+
+
 def test_without_a_seed_replies_differ(client):
     assert len({chat(client, seed=None, **HOT).choices[0].message.content for _ in range(3)}) == 3
 

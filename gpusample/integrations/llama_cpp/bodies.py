@@ -108,12 +108,22 @@ class BodyReader:
 
     def _chat(self, rest: dict[str, Any], kind: type[pydantic.BaseModel], logprobs: int | None) -> Any:
         if isinstance(messages := rest.get("messages"), list):
-            # A tool call comes back with null for its content, which the server refuses.
-            rest["messages"] = [{"content": ""} | mapping("messages", message) for message in messages]
+            rest["messages"] = [_with_plain_content(mapping("messages", message)) for message in messages]
         response_format = rest.pop("response_format", None)
         request = _validated(kind, rest | {"logprobs": logprobs is not None, "top_logprobs": logprobs})
         formats = checked_formats(self._tokens, dict(request) | {"response_format": response_format})
         return request.model_copy(update=formats)
+
+
+def _with_plain_content(message: dict[str, Any]) -> dict[str, Any]:
+    """The server refuses the null content of a tool call, and most templates fail on a list of texts."""
+    content = message.get("content", "")
+    if isinstance(content, list):
+        texts = [
+            part["text"] for part in content if isinstance(part, dict) and isinstance(part.get("text"), str)
+        ]
+        content = "\n".join(texts) if len(texts) == len(content) else content
+    return message | {"content": content}
 
 
 def _validated(kind: type[pydantic.BaseModel], fields: dict[str, Any]) -> Any:
