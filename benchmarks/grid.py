@@ -14,6 +14,7 @@ from .workloads import (
     FEATURES,
     MIXED_ROWS,
     ROWS,
+    RULES,
     SCRATCH,
     SPOT_VOCABULARIES,
     UNBOUNDED,
@@ -24,7 +25,7 @@ from .workloads import (
 )
 
 # In the order of the run: those with a must come first.
-SECTIONS = ("real", "wall", "memory", "cpu", "start", "cold", "equal", "normal", "vocab")
+SECTIONS = ("real", "rules", "wall", "memory", "cpu", "start", "cold", "equal", "normal", "vocab")
 BACKENDS = ("cuda", "vulkan", "cpu")
 
 
@@ -50,6 +51,8 @@ class Selection:
         if name == "real":
             yield from self._cross("gpu", ["cuda"], (*BASIC, *FEATURES, "mixed", *VERIFY, *UNBOUNDED))
             yield from self._cross("gpu", ["vulkan"], (*BASIC, *FEATURES, "mixed"))
+        elif name == "rules":
+            yield from self._cross("gpu", ["cuda"], RULES, dtypes=["float32"])
         elif name == "wall":
             yield from self._cross("wall", ["cuda"], ("chat", "mixed"))
             yield from self._cross("wall", ["vulkan"], ("chat",), rows=[1])

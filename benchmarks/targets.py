@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .results import FLOOR, Results, Task
-from .workloads import ROWS
+from .workloads import ROWS, RULES
 
 # Times faster than the fastest peer: the must at 1, 8, 64 and 256 rows, and the goal.
 _OVER_PEERS = {
@@ -27,6 +27,9 @@ _OVER_OURS = {
     "llama.cpp": (2, 0, "chat"),
     "verify": (1.3, 2, "a step of as many logit rows"),
     "verify-probs": (1.3, 2, "a step of as many logit rows"),
+    **{
+        name: (1.5, 0, "chat") for name in RULES if name not in ("dry", "raw-logprobs")
+    },  # those two are for scale
 }
 _COLD_SECONDS = {"cuda": (3, 2), "vulkan": (4, 3)}  # the first token, and then each new kind of request
 _WARM_UP_SECONDS = {"cuda": (40, 15), "vulkan": (60, 20)}  # the must and the goal

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gpusample import SamplingParams
+from gpusample import SamplingParams, stage
 
 VOCABULARY = 151_936
 SPOT_VOCABULARIES = (32_000, 50_257, 262_144)
@@ -42,6 +42,47 @@ _LLAMA_CPP = SamplingParams.from_llama_cpp({}).replace(
     dry_multiplier=0.8, dry_window=None, dry_breaker_ids=(18, 26, 42, 198), xtc_probability=0.5
 )
 
+
+def _top_a(survivors: Any) -> Any:
+    return survivors.with_p_at_least(0.2 * survivors.best_p * survivors.best_p)
+
+
+def _after_a_long_prompt(description: str, **settings: Any) -> Workload:
+    return Workload(
+        f"chat after 32,000 tokens, with {description}", (_CHAT.replace(**settings),), history=32_000
+    )
+
+
+_DRY: dict[str, Any] = {"dry_multiplier": 0.8, "dry_breaker_ids": (18, 26, 42, 198)}
+_XTC: dict[str, Any] = {"xtc_probability": 0.5}
+_RULES = {
+    "sequence-bias": _after_a_long_prompt(
+        "100 biased pairs", sequence_bias=[([token // 2, token], 0.5) for token in range(100, 200)]
+    ),
+    "begin-suppress": _after_a_long_prompt("2 tokens banned at first", begin_suppress_ids=[220, 257]),
+    "forced": _after_a_long_prompt("3 forced tokens", forced_ids={0: 5, 1: 6, 2: 7}),
+    "thinking": _after_a_long_prompt(
+        "a thinking budget whose markers are searched for in all of them",
+        thinking_budget=100,
+        thinking_start_ids=[510, 511],
+        thinking_end_ids=[509],
+    ),
+    "loops": _after_a_long_prompt("the loop flag, for periods up to 256", loop_max_period=256),
+    "dry": _after_a_long_prompt("DRY over all of them", **_DRY),
+    "long-breakers": _after_a_long_prompt(
+        "DRY and 200 breakers of two tokens",
+        dry_breaker_sequences=[(token, 25) for token in range(300, 500)],
+        **_DRY,
+    ),
+    "xtc-protected": _after_a_long_prompt(
+        "XTC at 0.5 and 3 protected ids", xtc_protected_ids=[2, 18, 198], **_XTC
+    ),
+    "mirostat": _after_a_long_prompt("Mirostat at 5", mirostat_tau=5),
+    "adaptive-p": _after_a_long_prompt("adaptive-p at 0.3", adaptive_target=0.3),
+    "own-stage": _after_a_long_prompt("top-a as a user's stage", stages=[stage(_top_a)()]),
+    "raw-logprobs": _after_a_long_prompt("`logprobs=0`", logprobs=0),
+    "chosen-logprobs": _after_a_long_prompt("the raw logprobs of 8 ids", logprob_token_ids=range(8)),
+}
 WORKLOADS = {
     "chat": Workload("T 0.7, top-k 50, top-p 0.9", (_CHAT,)),
     "nucleus": Workload("T 0.7, top-p 0.95", (_NUCLEUS,)),
@@ -73,7 +114,9 @@ WORKLOADS = {
     "verify-probs": Workload("verify, with `draft_probs`", (_CHAT,), drafts=4, draft_probs=True),
     "chat-select": Workload('chat with `plan="select"`', (_CHAT,), plan="select"),
     "k256-select": Workload("chat-select with top-k 256", (_CHAT.replace(top_k=256),), plan="select"),
+    **_RULES,
 }
+RULES = tuple(_RULES)
 MIXED = ("chat", "nucleus", "flat", "min-p", "wide")
 BASIC = (*MIXED, "plain", "greedy", "sort")
 FEATURES = ("penalties", "logprobs", "llama.cpp")
@@ -105,7 +148,7 @@ class Cell(NamedTuple):
         """Our own cells, by whose time this one's target is set."""
         if self.workload == "mixed":
             return [self._replace(workload=name) for name in MIXED]
-        if self.workload in FEATURES + VERIFY or self.inputs == "equal":
+        if self.workload in FEATURES + VERIFY + RULES or self.inputs == "equal":
             return [self._replace(workload="chat", rows=self.logit_rows, inputs="real")]
         return []
 

@@ -39,6 +39,18 @@ MIXED = [
     SamplingParams(typical_p=0.8, xtc_probability=0.5, xtc_threshold=0.02, seed=5),
     SamplingParams(top_k=1000, frequency_penalty=0.5, no_repeat_ngram_size=3, logit_bias={0: 1.5}, seed=6),
 ]
+# One for each rule that steers by the history or a running value. Any error in that shows in the logprobs.
+_SHOWING = REMEMBERING.replace(dry_multiplier=0)
+STEERING = [
+    _SHOWING.replace(mirostat_tau=3, mirostat_eta=0.4),
+    _SHOWING.replace(adaptive_target=0.3, top_k=12, forced_ids={2: 1}, logprob_token_ids=[0, 3]),
+    CHAT.replace(
+        thinking_budget=1, thinking_start_ids=[1], thinking_end_ids=[2, 3], loop_max_period=3, loop_count=2
+    ),
+    _SHOWING.replace(sequence_bias=[([0, 1], 3), ([1, 0, 1], -1), ([2, 2], 2)], begin_suppress_ids=[1]),
+    CHAT.replace(stages=[gs.stage(lambda s: s.first(2 + s.position), name="widening")()]),
+    SamplingParams(top_p=0.9, seed=3),
+]
 FIELDS = ("tokens", "status", "counts", "logprobs", "ranks", "top_ids", "top_logprobs", "id_logprobs")
 
 

@@ -38,7 +38,14 @@ def _ties(trial: Trial) -> None:
         trial.sample(logits, [params] * 2, position=[0, 1])
 
 
+def _rare_stages(trial: Trial) -> None:
+    for logits in (inputs.peaked(31, 2, WIDTH), np.zeros((2, WIDTH), np.float32)):
+        for params in seeded(_FILTERS, mirostat_tau=3, forced_ids={1: 7}):
+            trial.sample(logits, [params] * 2, position=[0, 1])
+
+
 CASES: dict[str, Case] = {
     **{dtype: partial(_requests, dtype) for dtype in ("float32", "float16", "bfloat16")},
     "ties": _ties,
+    "rare-stages": _rare_stages,
 }

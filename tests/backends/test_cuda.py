@@ -11,6 +11,7 @@ from support import (
     CPU,
     MIXED,
     REMEMBERING,
+    STEERING,
     Twins,
     add_all,
     assert_same,
@@ -373,3 +374,23 @@ def test_a_result_waits_for_itself_only(kit):
         assert (early.ready(), late.ready(), kit.busy()) == (True, False, True)
         assert late.tolist() == expected[2:]
         assert late.ready()
+
+
+@pytest.mark.parametrize("plan", ["select", "sort"])
+def test_rules_that_steer_run_in_a_graph(kit, plan):
+    rows = len(STEERING)
+    with Twins(CUDA | {"plan": plan}, VOCAB, STEERING) as twins:
+        batch = twins.sampler.batch(rows, like=STEERING, max_history=256)
+        batch.assign(twins.sequences)
+        logits, drafts = kit.array(twins.fresh_logits(4)), kit.array(np.zeros((rows, 3), np.int64))
+        stepped, step = kit.capture(lambda: twins.sampler.step(logits[:, 0], batch))
+        verified, verify = kit.capture(lambda: twins.sampler.verify(logits, batch, drafts))
+        for _ in range(16):
+            values = repetitive_logits(twins, 4)
+            guesses = values[:, :-1].argmax(axis=2)
+            logits[...], drafts[...] = kit.array(values), kit.array(guesses)
+            step()
+            assert_same(stepped, twins.oracle.step(values[:, 0], twins.expected))
+            verify()
+            assert_same(verified, twins.oracle.verify(values, twins.expected, guesses))
+        assert [each.snapshot() for each in twins.sequences] == [each.snapshot() for each in twins.expected]

@@ -70,7 +70,9 @@ def test_case(name, target):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["filters/logprobs", "histories/batch", "histories/verify-mixed"])
+@pytest.mark.parametrize(
+    "name", ["filters/logprobs", "histories/batch", "histories/verify-mixed", "steering/verify-forced"]
+)
 def test_cuda_without_overlapping_launches(name, pretend):
     """As on every card before Hopper."""
     pretend(require("cuda"), "overlaps_launches", False)
