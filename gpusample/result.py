@@ -67,7 +67,8 @@ class _Drawn:
     def id_logprobs(self) -> Any:
         """The logprobs of each row's `logprob_token_ids`, padded with -inf; None if no row has any."""
         fields = self._output.fields
-        return self._logprob_field(fields.id_logprobs, fields.id_n, floats=True) if fields.id_n else None
+        shape = *self._shape(), fields.id_n
+        return self._output.field(fields.id_logprobs, shape, floats=True) if fields.id_n else None
 
     def numpy(self) -> Self:
         """Waits, and returns this result with NumPy fields. They are quicker to read than a device's."""

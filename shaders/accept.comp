@@ -141,9 +141,9 @@ uint lanes_running_sum(uint value) {
 #define WIDE_ZERO uvec2(0u, 0u)
 #define OPTION_WIDE_TOKENS 16u
 #define OPTION_UNLESS_STOPPED 2097152u
-#define FLAG_MIROSTAT 16384u
-#define FLAG_ADAPTIVE_P 32768u
-#define RECORD_WORDS 160u
+#define FLAG_MIROSTAT 32768u
+#define FLAG_ADAPTIVE_P 65536u
+#define SHARED_WORDS 96u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_REWOUND 2u
@@ -166,7 +166,7 @@ uint lanes_running_sum(uint value) {
 #define HASH_MULTIPLIER 2654435761u
 
 shared uvec2 partials[2u * MOST_SUBGROUPS];
-shared uint record[RECORD_WORDS];
+shared uint record[SHARED_WORDS];
 
 DEVICE uvec2 either_wide(bool first, uvec2 a, uvec2 b) { return uvec2(either(first, a.x, b.x), either(first, a.y, b.y)); }
 
@@ -250,11 +250,11 @@ DEVICE Row row_at(uint block, uvec4 progress) {
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.

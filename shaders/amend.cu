@@ -142,12 +142,12 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define SUMMARY_PASSED 3u
 #define SUMMARY_WINNER_KEY 5u
 #define FLAG_LIVE 1u
-#define FLAG_MIROSTAT 16384u
-#define FLAG_ADAPTIVE_P 32768u
+#define FLAG_MIROSTAT 32768u
+#define FLAG_ADAPTIVE_P 65536u
 #define STATUS_NAN 2u
 #define STATUS_STOP 4u
 #define STATUS_LOOP 16u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_COUNTED 3u
@@ -198,7 +198,7 @@ struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, mask_at
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];
-    uint record[RECORD_WORDS];
+    uint record[SHARED_WORDS];
 };
 
 // On Hopper the compiler would read a slow special register for this address at nearly every use.
@@ -368,11 +368,11 @@ DEVICE Row row_at(uint block, uvec4 progress) {
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.
@@ -496,15 +496,12 @@ DEVICE uvec2 noted_value(Row row, uint length) {
     return either_wide(length > row_prompt_length, value, WIDE_ZERO);
 }
 
-DEVICE uvec2 running_value(Row row) {
-    uvec2 value = noted_value(row, history_length(row));
-    return either_wide(value.y != 0u, value, floats(row_running_first, row_running_second));
-}
+DEVICE uvec2 or_initial(uvec2 noted) { return either_wide(noted.y != 0u, noted, floats(row_running_first, row_running_second)); }
 
 // By one thread. The drawn token has this z, among survivors of this total weight; or this p ahead of adaptive-p.
 // The value lies past the history's end until the token is appended.
-DEVICE void advance_value(Row row, float z, float total, float p) {
-    uvec2 value = running_value(row);
+DEVICE void advance_value(Row row, uvec2 noted, float z, float total, float p) {
+    uvec2 value = or_initial(noted);
     float first = uintBitsToFloat(value.x), rate = row_running_rate;
     if (row_has(FLAG_MIROSTAT)) {
         float surprise = saturate(mul(sub(exact_log(total), z), LOG2_E));
@@ -662,7 +659,7 @@ DEVICE void run() {
     if (thread_id() != 0u) return;
     if (forced != NO_TOKEN) {
         scratch[scratch_at() + SUMMARY_WINNER_KEY] = FORCED_KEY;
-        if (has_running_value()) advance_value(row, 0.0f, 1.0f, probability_of(0.0f, reciprocal(1.0f)));
+        if (has_running_value()) advance_value(row, noted_value(row, history_length(row)), 0.0f, 1.0f, probability_of(0.0f, reciprocal(1.0f)));
     }
     scratch[scratch_at() + SUMMARY_TOKEN] = token;
     scratch[scratch_at() + SUMMARY_STATUS] = status;

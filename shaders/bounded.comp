@@ -208,8 +208,8 @@ uint lanes_running_sum(uint value) {
 #define FLAG_MIN_P_BOUNDS 1024u
 #define FLAG_MIN_P_AFTER_TEMPERATURE 2048u
 #define FLAG_PROCESSED_LOGPROBS 8192u
-#define FLAG_MIROSTAT 16384u
-#define FLAG_ADAPTIVE_P 32768u
+#define FLAG_MIROSTAT 32768u
+#define FLAG_ADAPTIVE_P 65536u
 #define STATUS_OK 0u
 #define STATUS_EMPTY 1u
 #define STATUS_NAN 2u
@@ -217,7 +217,7 @@ uint lanes_running_sum(uint value) {
 #define STATUS_FULL 8u
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define STEPS_AT 76u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
@@ -341,7 +341,7 @@ uint lanes_running_sum(uint value) {
 #define DRAFT_PASSED INFINITE_KEY  // above every other value
 
 shared uvec2 partials[2u * MOST_SUBGROUPS];
-shared uint record[RECORD_WORDS];
+shared uint record[SHARED_WORDS];
 shared uint histogram[2u * WORKGROUP_SIZE];  // all zeros between uses
 shared uvec4 crossing_point;
 shared uint chunk_list[CAPACITY];
@@ -706,11 +706,11 @@ DEVICE Row row_at(uint block, uvec4 progress) {
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // Only after await_previous.
@@ -837,15 +837,12 @@ DEVICE uvec2 noted_value(Row row, uint length) {
     return either_wide(length > row_prompt_length, value, WIDE_ZERO);
 }
 
-DEVICE uvec2 running_value(Row row) {
-    uvec2 value = noted_value(row, history_length(row));
-    return either_wide(value.y != 0u, value, floats(row_running_first, row_running_second));
-}
+DEVICE uvec2 or_initial(uvec2 noted) { return either_wide(noted.y != 0u, noted, floats(row_running_first, row_running_second)); }
 
 // By one thread. The drawn token has this z, among survivors of this total weight; or this p ahead of adaptive-p.
 // The value lies past the history's end until the token is appended.
-DEVICE void advance_value(Row row, float z, float total, float p) {
-    uvec2 value = running_value(row);
+DEVICE void advance_value(Row row, uvec2 noted, float z, float total, float p) {
+    uvec2 value = or_initial(noted);
     float first = uintBitsToFloat(value.x), rate = row_running_rate;
     if (row_has(FLAG_MIROSTAT)) {
         float surprise = saturate(mul(sub(exact_log(total), z), LOG2_E));
@@ -1556,6 +1553,8 @@ struct Stage {
     bool skipped;  // the stage's other steps do not run
     uvec2 spread;  // for a user's stage: the scores' mean distance from the best, and their deviation
     uint programs_done;  // pairs of words
+    uvec2 program;  // the length and outcome of the next
+    uvec2 running;  // the row's running value
 };
 
 DEVICE Cut cut_at(uint order, uint weight, uvec2 target) {
@@ -1604,9 +1603,19 @@ DEVICE Stage first_stage(Survivors kept) {
     stage.end = WIDE_ZERO;
     stage.centre = 0.0f;
     stage.note = stage.programs_done = 0u;
-    stage.spread = WIDE_ZERO;
+    stage.spread = stage.program = stage.running = WIDE_ZERO;
     stage.skipped = false;
     return stage;
+}
+
+DEVICE uint next_program(Row row, Stage stage) { return (row.block + row_programs_at >> 1) + stage.programs_done; }
+
+// Ahead of their use, so that nothing waits for these loads. A row without the rules gets any words.
+DEVICE void fetch_for_rare_stages(Row row, INOUT(Stage) stage) {
+#if RARE_STAGES
+    stage.program = state_pairs[next_program(row, stage)];
+    stage.running = noted_value(row, either(has_running_value() && history_length(row) < row_capacity, history_length(row), 0u));
+#endif
 }
 
 DEVICE float total_weight(Totals totals) { return from_fixed(totals.mass); }
@@ -1839,11 +1848,11 @@ DEVICE uint evaluate(Row row, Stage stage, uint first_pair, uint length) {
 }
 
 DEVICE void run_program(Row row, INOUT(Stage) stage) {
-    uint at = (row.block + row_programs_at >> 1) + stage.programs_done;
-    uvec2 head = state_pairs[at];
-    uint bits = evaluate(row, stage, at + 1u, head.x);
+    uvec2 head = stage.program;
+    uint bits = evaluate(row, stage, next_program(row, stage) + 1u, head.x);
     float value = uintBitsToFloat(bits);
     stage.programs_done += head.x + 1u;
+    stage.program = state_pairs[next_program(row, stage)];  // after the last, whatever follows it
     if (is_nan(bits)) return;
     if (head.y == OUTCOME_WITH_P_AT_LEAST) {
         stage.end = down_to_weight(stage.kept, mul(value, total_weight(stage.totals)));
@@ -1862,7 +1871,7 @@ DEVICE void run_program(Row row, INOUT(Stage) stage) {
 }
 
 DEVICE void mirostat_end(Row row, INOUT(Stage) stage) {
-    float least_p = exact_exp2(-uintBitsToFloat(running_value(row).x));
+    float least_p = exact_exp2(-uintBitsToFloat(or_initial(stage.running).x));
     stage.end = down_to_weight(stage.kept, mul(least_p, total_weight(stage.totals)));
     if (stage.end.y > stage.kept.best) {
         stage.end = WIDE_ZERO;
@@ -1871,7 +1880,7 @@ DEVICE void mirostat_end(Row row, INOUT(Stage) stage) {
 }
 
 DEVICE void adaptive_p_attract(Row row, INOUT(Stage) stage) {
-    uvec2 value = running_value(row);
+    uvec2 value = or_initial(stage.running);
     float mean = saturate(mul(uintBitsToFloat(value.x), reciprocal(uintBitsToFloat(value.y)))), goal = row_running_goal;
     float target = min(max(saturate(sub(add(goal, goal), mean)), 0.0f), 1.0f);
     float inverse_total = reciprocal(total_weight(stage.totals)), best_p = probability_of(0.0f, inverse_total);
@@ -2171,7 +2180,7 @@ DEVICE void conclude(Row row, bool has_nan, Stage stage, Winner winner) {
 #if RARE_STAGES
     if (has_running_value() && winner.value != 0u) {
         float z = z_by_score(stage.kept, winner.rank.y);
-        advance_value(row, z, total_weight(stage.totals), probability_of(z, stage.kept.inverse_total));
+        advance_value(row, stage.running, z, total_weight(stage.totals), probability_of(z, stage.kept.inverse_total));
     }
 #endif
     if (has_option(OPTION_SUMMARY)) write_summary(row, stage, winner, token, status);
@@ -2631,7 +2640,7 @@ DEVICE void call_function(Row row, INOUT(Stage) stage, uint step) {
 DEVICE Winner run_steps(Row row, INOUT(Source) source, INOUT(Stage) stage, uint at) {
     Winner winner = no_winner();
     ROLLED for (uint step = 0u; step != DRAWS && stage.kept.best != 0u; at++) {
-        step = record[at];
+        step = at < SHARED_WORDS ? record[at] : state[row.block + at];
         stage.cut.order = NO_CUT;
         if (!stage.skipped) call_function(row, stage, step);
         bool asks = (step & ASK_CUT) != 0u ? stage.cut.order != NO_CUT : (step & ~(FUNCTION_BITS | ENDS_STAGE)) != 0u;
@@ -2669,6 +2678,7 @@ DEVICE void draw_row() {
     if (RARE_STAGES != 0 && !is_in_turn()) return;
 
     Stage stage = first_stage(everything_from(prepared.best));
+    fetch_for_rare_stages(row, stage);
     Winner winner = no_winner();
     uint count = 0u;
     if (is_drawing(row) && prepared.best != 0u && row_has(FLAG_BOUNDED)) {

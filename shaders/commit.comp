@@ -146,7 +146,7 @@ uint lanes_running_sum(uint value) {
 #define SUMMARY_STATUS 2u
 #define SUMMARY_PASSED 3u
 #define STATUS_NAN 2u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_REWOUND 2u
@@ -167,7 +167,7 @@ uint lanes_running_sum(uint value) {
 #define HASH_MULTIPLIER 2654435761u
 
 shared uvec2 partials[2u * MOST_SUBGROUPS];
-shared uint record[RECORD_WORDS];
+shared uint record[SHARED_WORDS];
 
 uint partials_at = 0u;
 
@@ -214,11 +214,11 @@ DEVICE Row row_at(uint block, uvec4 progress) {
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.

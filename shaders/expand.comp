@@ -180,8 +180,8 @@ uint lanes_running_sum(uint value) {
 #define FLAG_REPETITION_SEES_PROMPT 16u
 #define FLAG_FREQUENCY_SEES_PROMPT 32u
 #define FLAG_SEARCHES 64u
-#define FLAG_ADAPTIVE_P 32768u
-#define RECORD_WORDS 160u
+#define FLAG_ADAPTIVE_P 65536u
+#define SHARED_WORDS 96u
 #define row_prompt_length record[4u]
 #define row_counted_bitmap_at record[9u]
 #define row_counts_at record[10u]
@@ -217,7 +217,7 @@ uint lanes_running_sum(uint value) {
 #define SHARPNESS 1.0e+01f
 #define INVERSE_WIDTH 3.3333333e+00f
 
-shared uint record[RECORD_WORDS];
+shared uint record[SHARED_WORDS];
 
 // Computing both sides costs less than a branch.
 DEVICE float either_float(bool first, float a, float b) {
@@ -336,11 +336,11 @@ DEVICE Row row_at(uint block, uvec4 progress) {
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.

@@ -188,9 +188,10 @@ uint lanes_running_sum(uint value) {
 #define FLAG_SEARCHES 64u
 #define FLAG_RAW_LOGPROBS 4096u
 #define FLAG_PROCESSED_LOGPROBS 8192u
-#define FLAG_ADAPTIVE_P 32768u
+#define FLAG_ONLY_ID_LOGPROBS 16384u
+#define FLAG_ADAPTIVE_P 65536u
 #define MAXIMA_AT 32u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define row_prompt_length record[4u]
 #define row_counted_list_at record[8u]
 #define row_counted_bitmap_at record[9u]
@@ -245,7 +246,7 @@ uint lanes_running_sum(uint value) {
 #define LIKELY_RANKS 32u  // the drawn token is mostly among them
 
 shared uvec2 partials[2u * MOST_SUBGROUPS];
-shared uint record[RECORD_WORDS];
+shared uint record[SHARED_WORDS];
 shared uint histogram[2u * WORKGROUP_SIZE];  // all zeros between uses
 shared uvec4 crossing_point;
 shared uint chunk_list[CAPACITY];
@@ -573,11 +574,11 @@ DEVICE Row no_row() { return row_at(0u, uvec4(0u, 0u, 0u, 0u)); }
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.
@@ -1438,6 +1439,8 @@ struct Stage {
     bool skipped;  // the stage's other steps do not run
     uvec2 spread;  // for a user's stage: the scores' mean distance from the best, and their deviation
     uint programs_done;  // pairs of words
+    uvec2 program;  // the length and outcome of the next
+    uvec2 running;  // the row's running value
 };
 
 DEVICE Cut cut_at(uint order, uint weight, uvec2 target) {
@@ -1465,7 +1468,7 @@ DEVICE Stage first_stage(Survivors kept) {
     stage.end = WIDE_ZERO;
     stage.centre = 0.0f;
     stage.note = stage.programs_done = 0u;
-    stage.spread = WIDE_ZERO;
+    stage.spread = stage.program = stage.running = WIDE_ZERO;
     stage.skipped = false;
     return stage;
 }
@@ -1651,7 +1654,7 @@ DEVICE Survey take_survey(Row row, INOUT(Source) source) {
     }
     survey.log_total = exact_log(total);
     survey.count = 0u;
-    if (survey.kept.best == 0u) return survey;
+    if (survey.kept.best == 0u || row_has(FLAG_ONLY_ID_LOGPROBS)) return survey;
     uint wanted = max(row_logprobs, LIKELY_RANKS), surely_kept = min(survey.kept.best, survey.kept.span.first.y - 1u);
     Span span = span_of(first_rank(survey.kept), wide_max(survey.kept.span.last, down_to(bound_for_count(maxima, surely_kept, wanted))));
     survey.count = gather_first(row, source, survey.kept, span, wanted);
@@ -1710,7 +1713,7 @@ DEVICE void report_ids(Row row, Survey survey, bool raw) {
 
 // Over the padding, which the same threads wrote.
 DEVICE void report_certainty(Row row, uint column) {
-    if (thread_id() == 0u) write_logprob(draft_index(), 0u, 1u);
+    if (thread_id() == 0u && !row_has(FLAG_ONLY_ID_LOGPROBS)) write_logprob(draft_index(), 0u, 1u);
     if (thread_id() == 0u && row_logprobs != 0u) write_top(draft_index(), 0u, vocab_start + column, 0u);
     if (reported_column(row) == column) write_id_logprob(draft_index(), thread_id(), 0u);
 }
@@ -1761,9 +1764,10 @@ DEVICE void run() {
     release_next();
     uint key = summary(SUMMARY_WINNER_KEY), column = summary(SUMMARY_TOKEN) - vocab_start;
     if (asked && key != 0u) {
-        if (raw) key = key_of(one_of_logits(column));
+        if (row_has(FLAG_ONLY_ID_LOGPROBS)) key = 0u;
+        else if (raw) key = key_of(one_of_logits(column));  // a forced token's may be 0
         if (key != 0u) report_token(row, source, survey, rank_of(key, column));
-        else if (thread_id() == 0u) write_logprob(draft_index(), MINUS_INFINITY_BITS, ALL_BITS);  // forced, though its logit is banned
+        else if (thread_id() == 0u) write_logprob(draft_index(), MINUS_INFINITY_BITS, ALL_BITS);
     } else {
         pad_logprobs(draft_index());
         if (key == FORCED_KEY && row_has(FLAG_PROCESSED_LOGPROBS)) report_certainty(row, column);

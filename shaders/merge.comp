@@ -148,13 +148,13 @@ uint lanes_running_sum(uint value) {
 #define LOWEST_KEY 1u
 #define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
 #define MAXIMA_AT 32u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define row_mass_scale uintBitsToFloat(record[31u])
 #define SHARPNESS 1.0e+01f
 #define INVERSE_WIDTH 3.3333333e+00f
 
 shared uvec2 partials[2u * MOST_SUBGROUPS];
-shared uint record[RECORD_WORDS];
+shared uint record[SHARED_WORDS];
 shared uvec2 tile[CAPACITY];
 shared uint splits[2];
 
@@ -256,11 +256,11 @@ DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.

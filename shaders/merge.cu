@@ -135,7 +135,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define LOWEST_KEY 1u
 #define INFINITE_KEY (floatBitsToUint(HUGE) | SIGN)
 #define MAXIMA_AT 32u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define row_mass_scale uintBitsToFloat(record[31u])
 #define SHARPNESS 1.0e+01f
 #define INVERSE_WIDTH 3.3333333e+00f
@@ -155,7 +155,7 @@ struct Scalars { uint vocab, positions, blocks_at, chunks, scratch_stride, sorte
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];
-    uint record[RECORD_WORDS];
+    uint record[SHARED_WORDS];
     uvec2 tile[CAPACITY];
     uint splits[2];
 };
@@ -297,11 +297,11 @@ DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.

@@ -172,7 +172,7 @@ uint lanes_running_sum(uint value) {
 #define FLAG_NUCLEUS 256u
 #define FLAG_RAW_LOGPROBS 4096u
 #define MAXIMA_AT 32u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define row_prompt_length record[4u]
 #define row_seed_low read_in_place(record[6u])
 #define row_seed_high read_in_place(record[7u])
@@ -210,7 +210,7 @@ uint lanes_running_sum(uint value) {
 #define BIAS_BY_CONTEXT 2139095040u
 #define AT_POSITION_0 4294967295u
 
-shared uint record[RECORD_WORDS];
+shared uint record[SHARED_WORDS];
 shared uint any_nan;
 
 // Computing both sides costs less than a branch.
@@ -371,11 +371,11 @@ DEVICE Row no_row() { return row_at(0u, uvec4(0u, 0u, 0u, 0u)); }
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.

@@ -153,7 +153,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define FLAG_NUCLEUS 256u
 #define FLAG_RAW_LOGPROBS 4096u
 #define MAXIMA_AT 32u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define row_prompt_length record[4u]
 #define row_seed_low read_in_place(record[6u])
 #define row_seed_high read_in_place(record[7u])
@@ -205,7 +205,7 @@ struct TableView {
 struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, chunks, chunk_shift, most_singles, scratch_stride, nans_at, raw_at, matches_at; };
 
 struct Shared {
-    uint record[RECORD_WORDS];
+    uint record[SHARED_WORDS];
     uint any_nan;
 };
 
@@ -416,11 +416,11 @@ DEVICE Row no_row() { return row_at(0u, uvec4(0u, 0u, 0u, 0u)); }
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.

@@ -179,8 +179,8 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define FLAG_NUCLEUS 256u
 #define FLAG_MIN_P_BOUNDS 1024u
 #define FLAG_MIN_P_AFTER_TEMPERATURE 2048u
-#define FLAG_MIROSTAT 16384u
-#define FLAG_ADAPTIVE_P 32768u
+#define FLAG_MIROSTAT 32768u
+#define FLAG_ADAPTIVE_P 65536u
 #define STATUS_OK 0u
 #define STATUS_EMPTY 1u
 #define STATUS_NAN 2u
@@ -188,7 +188,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define STATUS_FULL 8u
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_COUNTED 3u
@@ -266,7 +266,7 @@ struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];
-    uint record[RECORD_WORDS];
+    uint record[SHARED_WORDS];
     uint chunk_list[CAPACITY];
     uint claims[2];  // of chunk_list, and of candidates
     uint leading_values[2u * MOST_SUBGROUPS];
@@ -593,11 +593,11 @@ DEVICE Row row_at(uint block, uvec4 progress) {
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // Only after await_previous.
@@ -713,21 +713,12 @@ DEVICE bool has_running_value() { return row_has(FLAG_MIROSTAT | FLAG_ADAPTIVE_P
 
 DEVICE uint running_pair(Row row, uint place) { return (row.block + row_running_at >> 1) + place; }
 
-// After the first `length` tokens. Zeros stand for the value at the start.
-DEVICE uvec2 noted_value(Row row, uint length) {
-    uvec2 value = state_pairs[running_pair(row, max(length, 1u) - 1u)];
-    return either_wide(length > row_prompt_length, value, WIDE_ZERO);
-}
-
-DEVICE uvec2 running_value(Row row) {
-    uvec2 value = noted_value(row, history_length(row));
-    return either_wide(value.y != 0u, value, floats(row_running_first, row_running_second));
-}
+DEVICE uvec2 or_initial(uvec2 noted) { return either_wide(noted.y != 0u, noted, floats(row_running_first, row_running_second)); }
 
 // By one thread. The drawn token has this z, among survivors of this total weight; or this p ahead of adaptive-p.
 // The value lies past the history's end until the token is appended.
-DEVICE void advance_value(Row row, float z, float total, float p) {
-    uvec2 value = running_value(row);
+DEVICE void advance_value(Row row, uvec2 noted, float z, float total, float p) {
+    uvec2 value = or_initial(noted);
     float first = uintBitsToFloat(value.x), rate = row_running_rate;
     if (row_has(FLAG_MIROSTAT)) {
         float surprise = saturate(mul(sub(exact_log(total), z), LOG2_E));
@@ -1319,6 +1310,8 @@ struct Stage {
     bool skipped;  // the stage's other steps do not run
     uvec2 spread;  // for a user's stage: the scores' mean distance from the best, and their deviation
     uint programs_done;  // pairs of words
+    uvec2 program;  // the length and outcome of the next
+    uvec2 running;  // the row's running value
 };
 
 DEVICE Cut cut_at(uint order, uint weight, uvec2 target) {
@@ -1346,7 +1339,7 @@ DEVICE Stage first_stage(Survivors kept) {
     stage.end = WIDE_ZERO;
     stage.centre = 0.0f;
     stage.note = stage.programs_done = 0u;
-    stage.spread = WIDE_ZERO;
+    stage.spread = stage.program = stage.running = WIDE_ZERO;
     stage.skipped = false;
     return stage;
 }
@@ -1504,7 +1497,7 @@ DEVICE void conclude(Row row, bool has_nan, Stage stage, Winner winner) {
 #if RARE_STAGES
     if (has_running_value() && winner.value != 0u) {
         float z = z_by_score(stage.kept, winner.rank.y);
-        advance_value(row, z, total_weight(stage.totals), probability_of(z, stage.kept.inverse_total));
+        advance_value(row, stage.running, z, total_weight(stage.totals), probability_of(z, stage.kept.inverse_total));
     }
 #endif
     if (has_option(OPTION_SUMMARY)) write_summary(row, stage, winner, token, status);

@@ -139,7 +139,7 @@ uint lanes_running_sum(uint value) {
 #define SIGN 0x80000000u
 #define ALL_BITS 0xffffffffu
 #define OPTION_WIDE_TOKENS 16u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_REWOUND 2u
@@ -159,7 +159,7 @@ uint lanes_running_sum(uint value) {
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 
-shared uint record[RECORD_WORDS];
+shared uint record[SHARED_WORDS];
 
 DEVICE uvec2 wide_min(uvec2 a, uvec2 b) { return wide_less(a, b) ? a : b; }
 
@@ -185,11 +185,11 @@ DEVICE Row row_at(uint block, uvec4 progress) {
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.

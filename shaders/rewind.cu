@@ -127,7 +127,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define SIGN 0x80000000u
 #define ALL_BITS 0xffffffffu
 #define OPTION_WIDE_TOKENS 16u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_REWOUND 2u
@@ -161,7 +161,7 @@ struct TableView {
 struct Scalars { uint vocab, vocab_start, options, blocks_at, tokens_at, tokens_stride; };
 
 struct Shared {
-    uint record[RECORD_WORDS];
+    uint record[SHARED_WORDS];
 };
 
 // On Hopper the compiler would read a slow special register for this address at nearly every use.
@@ -224,11 +224,11 @@ DEVICE Row row_at(uint block, uvec4 progress) {
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.

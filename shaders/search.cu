@@ -130,7 +130,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define OPTION_CLEAR 131072u
 #define OPTION_SEARCH 262144u
 #define FLAG_SEARCHES 64u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define row_prompt_length record[4u]
 #define row_breakers_at record[14u]
 #define row_long_breakers_at record[15u]
@@ -168,7 +168,7 @@ struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, tokens_
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];
-    uint record[RECORD_WORDS];
+    uint record[SHARED_WORDS];
     uint suffix[MAX_MATCH];  // last token first
 };
 
@@ -262,11 +262,11 @@ DEVICE Row row_at(uint block, uvec4 progress) {
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.
@@ -361,12 +361,13 @@ DEVICE uint token_back(Row row, uint back) { return back < min(history_length(ro
 
 DEVICE uint searched_places(Row row) { return row_ngram != 0u ? history_length(row) : min(history_length(row), row_dry_window); }
 
-// Whether a breaker of several tokens ends this far back, within DRY's window. They are sorted by their tokens backwards.
-DEVICE bool ends_long_breaker(Row row, uint back) {
-    uint list = row.block + row_long_breakers_at, end = history_length(row) - back;
-    uint room = min(history_length(row), row_dry_window) - back;
+// Whether a breaker of several tokens ends this far back, within DRY's window. gpusample/layout/lists.py has their table.
+DEVICE bool ends_long_breaker(Row row, uint back, uint token) {
+    uint table = row.block + row_long_breakers_at, bits = state[table], list = table + 2u + (1u << bits);
+    uint end = history_length(row) - back, room = min(history_length(row), row_dry_window) - back;
+    uint bucket = table + 1u + home_slot(token * HASH_MULTIPLIER + token_at(row, max(end, 2u) - 2u), bits);
     bool found = false;
-    ROLLED for (uint low = 0u, high = state[list] - 1u; low < high && !found;) {
+    ROLLED for (uint low = state[bucket], high = state[bucket + 1u]; low < high && !found;) {
         uint middle = (low + high) >> 1, first = list + state[list + middle], length = list + state[list + middle + 1u] - first;
         uint matched = 0u;
         ROLLED while (matched < min(length, room) && token_at(row, end - 1u - matched) == state[first + matched]) matched++;
@@ -401,7 +402,7 @@ DEVICE uvec2 share_suffix(Row row, uint token, uint promising) {
     uint back = thread_id(), unbroken = min(MAX_MATCH, min(history_length(row), row_dry_window));
     if (back < MAX_MATCH) suffix[back] = token;
     if (back < unbroken && is_breaker(row, token)) unbroken = back;
-    if (back < unbroken && row_long_breakers_at != 0u && ends_long_breaker(row, back)) unbroken = back;
+    if (back < unbroken && row_long_breakers_at != 0u && ends_long_breaker(row, back, token)) unbroken = back;
     uvec2 most = workgroup_max_each(uvec2(~unbroken, bit_count(promising)));
     return uvec2(~most.x, most.y);
 }

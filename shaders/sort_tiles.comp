@@ -162,7 +162,7 @@ uint lanes_running_sum(uint value) {
 #define FLAG_REPETITION_SEES_PROMPT 16u
 #define FLAG_FREQUENCY_SEES_PROMPT 32u
 #define FLAG_SEARCHES 64u
-#define RECORD_WORDS 160u
+#define SHARED_WORDS 96u
 #define row_prompt_length record[4u]
 #define row_counted_bitmap_at record[9u]
 #define row_counts_at record[10u]
@@ -195,7 +195,7 @@ uint lanes_running_sum(uint value) {
 #define BIAS_BY_CONTEXT 2139095040u
 #define AT_POSITION_0 4294967295u
 
-shared uint record[RECORD_WORDS];
+shared uint record[SHARED_WORDS];
 shared uvec2 tile[CAPACITY];
 
 DEVICE uvec2 either_wide(bool first, uvec2 a, uvec2 b) { return uvec2(either(first, a.x, b.x), either(first, a.y, b.y)); }
@@ -287,11 +287,11 @@ DEVICE Row row_at(uint block, uvec4 progress) {
 // Only the host writes these, so they need not await the previous kernel.
 DEVICE uint find_block() { return blocks[blocks_at + group_y()]; }
 
-DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), RECORD_WORDS - 1u)]; }
+DEVICE uint own_record_word(uint block) { return state[block + min(thread_id(), SHARED_WORDS - 1u)]; }
 
-// Needs a barrier after it, before any use of the row_ names. A narrow workgroup gets only some of the steps, and runs none.
+// Needs a barrier after it, before any use of the row_ names.
 DEVICE void share_record(uint word) {
-    if (thread_id() < RECORD_WORDS) record[thread_id()] = word;
+    if (thread_id() < SHARED_WORDS) record[thread_id()] = word;
 }
 
 // A collective, which returns the block.

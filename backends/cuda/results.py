@@ -97,7 +97,7 @@ class DeviceOutput(Output, Delivery):
 
     def on_host(self) -> Output:
         words, count = self._copied or self.head(), self.fields.words
-        array = np.asarray(words) if len(words) == count else self._downloaded(count)
+        array = words if len(words) == count else self._downloaded(count)
         expanded = None if self.expanded is None else self.library.to_numpy(self.expanded)
         return Output(self.fields, NUMPY, array, expanded)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ from .planner import Planner, Rows
 from .state import Meter, Wish, is_placed, length_bound, wish_for
 from .workspace import Pieces, Workspace, table_words
 
+_BLOCK_OF = attrgetter("block")
 _REMEMBERING = PENALTIES | SEARCHES
 _FEW_HISTORIES = 4  # are read one by one; more, in one read of everything
 
@@ -282,11 +284,11 @@ class GpuEngine(Engine):
     def _note_places(self, entries: list[Entry], first: int, whole: Group) -> Placed | None:
         """Brings the records up to date. None if some entry needs another block."""
         whole.placed = None  # the blocks are about to leave its meter
+        if not all(map(_BLOCK_OF, entries)):
+            return None
         meter, room, longest, blocks = Meter(), MAX_HISTORY, 0, []
         for entry in entries:
             block = entry.block
-            if block is None:
-                return None
             stale = block.settings is not entry.settings or block.seed != entry.seed
             if stale and not self._placement.state.rewrite_record(entry):
                 return None

@@ -17,7 +17,6 @@ from ..rules.history import History
 from ..rules.recipe import recipe_of
 from ..rules.reference import survivors_of
 from ..rules.row import Row
-from ..rules.settings import logprob_count
 from ..rules.survivors import Survivors
 from .ledger import Entry, Group
 
@@ -155,10 +154,12 @@ class HostDraw:
         index = row * self.call.positions + position
         self.tokens[index] = token
         self.counts[row] += 1
-        if (count := logprob_count(inputs.settings)) is not None:
-            report = logprobs.report(inputs, survivors, token, count)
+        count = inputs.settings.logprobs
+        if count is not None or inputs.settings.logprob_token_ids:
+            report = logprobs.report(inputs, survivors, token, count or 0)
             first = index * self.output.fields.id_n
             self.id_logprobs[first : first + len(report.id_logprobs)] = report.id_logprobs
+        if count is not None:
             self.logprobs[index], self.ranks[index] = report.logprob, report.rank
             first = index * self.output.fields.top_n
             self.top_ids[first : first + len(report.top_ids)] = report.top_ids

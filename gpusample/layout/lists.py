@@ -19,6 +19,7 @@ from .sizes import bitmap_words
 
 # No bias has these bits. Plus an offset into "contexts", they stand for one that depends on the history.
 BIAS_BY_CONTEXT = 0x7F800000
+HASH_MULTIPLIER = 0x9E3779B1
 AT_POSITION_0 = 0xFFFFFFFF  # in place of a context's length
 
 
@@ -46,12 +47,24 @@ def _allowed(settings: Settings, vocabulary: TokenRange) -> Any:
 
 
 def _long_breakers(settings: Settings, _: TokenRange) -> list[int]:
-    """Backwards, sorted, and without those that end in another, so that one search finds any that fits."""
+    """A hash table by their last two tokens: its bits, where each bucket begins, and the breakers.
+
+    They are backwards, sorted, and none ends in another, so one search of a bucket finds any that fits.
+    """
     kept: list[tuple[int, ...]] = []
     for ids in sorted(ids[::-1] for ids in breakers_of(settings)[1]):
         if not kept or ids[: len(kept[-1])] != kept[-1]:
             kept.append(ids)
-    return _ragged(kept) if kept else []
+    if not kept:
+        return []
+    bits = len(kept).bit_length() + 3
+
+    def bucket(ids: tuple[int, ...]) -> int:
+        return ((ids[0] * HASH_MULTIPLIER + ids[1]) * HASH_MULTIPLIER & 0xFFFFFFFF) >> 32 - bits
+
+    kept.sort(key=bucket)
+    starts = np.searchsorted(list(map(bucket, kept)), np.arange((1 << bits) + 1))
+    return [bits, *starts.tolist(), *_ragged(kept)]
 
 
 def _forced(settings: Settings, _: TokenRange) -> list[int]:

@@ -11,7 +11,7 @@ from ..rules.amendments import AMENDMENTS
 from ..rules.filters import min_p, top_p
 from ..rules.recipe import recipe_of
 from ..rules.running import RUNNING_RULES
-from ..rules.settings import Settings, derived, logprob_count
+from ..rules.settings import Settings, derived
 from ..rules.stages import FIRST
 from .scratch import FEW_CANDIDATES
 from .steps import usual_stages
@@ -62,6 +62,11 @@ class Needs:
 _needs = lru_cache(maxsize=_MOST_KINDS)(Needs)
 
 
+def _logprob_modes(settings: Settings) -> frozenset[str]:
+    asks = settings.logprobs is not None or settings.logprob_token_ids
+    return frozenset([settings.logprobs_mode] if asks else [])
+
+
 def _route(settings: Settings) -> Route:
     recipe = recipe_of(settings)
     filters, count = recipe.filters, recipe.first_count
@@ -74,13 +79,13 @@ def _route(settings: Settings) -> Route:
         and settings.top_p >= 0.01
         and (settings.min_keep == 1 or not filters)
         and 1e-6 <= settings.temperature <= 1e6
-        and (logprob_count(settings) is None or settings.logprobs_mode == "raw")
+        and "processed" not in _logprob_modes(settings)
     )
     return Route.RACE if races else Route.GENERAL
 
 
 def _derive(settings: Settings) -> Needs:
-    recipe, words, top_n = recipe_of(settings), len(settings.bad_words_ids), logprob_count(settings)
+    recipe, words = recipe_of(settings), len(settings.bad_words_ids)
     counts = (
         stage.at_most(recipe.operands) for stage in recipe.stages if stage.at_most and stage is not FIRST
     )
@@ -88,8 +93,8 @@ def _derive(settings: Settings) -> Needs:
         scoring=recipe.scoring,
         routes=frozenset([_route(settings)]),
         candidates=1 if recipe.stages == (FIRST,) else next(counts, 64),
-        top_n=-1 if top_n is None else top_n,
-        logprob_modes=frozenset(() if top_n is None else (settings.logprobs_mode,)),
+        top_n=-1 if settings.logprobs is None else settings.logprobs,
+        logprob_modes=_logprob_modes(settings),
         bad_words=words and max(words, _LEAST_BAD_WORDS),
         rare=recipe.rare,
         id_n=len(settings.logprob_token_ids),

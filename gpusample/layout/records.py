@@ -1,4 +1,4 @@
-"""The record: the words at the head of a sequence's block, which every workgroup copies to shared memory."""
+"""The record: the head of a sequence's block, most of which a workgroup copies to shared memory."""
 
 import struct
 from enum import IntFlag, auto
@@ -29,6 +29,7 @@ class Flag(IntFlag):
     MIN_P_AFTER_TEMPERATURE = auto()
     RAW_LOGPROBS = auto()
     PROCESSED_LOGPROBS = auto()
+    ONLY_ID_LOGPROBS = auto()
     MIROSTAT = auto()
     ADAPTIVE_P = auto()
 
@@ -52,7 +53,7 @@ FIELDS = {
 FLOAT_FIELDS = {"mass_scale", *(name for name, operand in OPERANDS.items() if operand.is_float)}
 STEPS_AT = len(FIELDS) + len(FINDING_THE_BEST)
 RECORD_WORDS = round_up(STEPS_AT + MOST_STEPS, 32)
-HASH_MULTIPLIER = 0x9E3779B1
+SHARED_WORDS = 96  # the smallest devices have no room for the steps of the longest chains
 _SETTINGS_WORDS = struct.Struct(
     "".join("f" if name in FLOAT_FIELDS else "I" for name in _OF_THE_SETTINGS)
     + "I" * (RECORD_WORDS - len(FIELDS))
@@ -82,6 +83,7 @@ def _flags(settings: Settings) -> int:
         ),
         (Flag.RAW_LOGPROBS, "raw" in needs.logprob_modes),
         (Flag.PROCESSED_LOGPROBS, "processed" in needs.logprob_modes),
+        (Flag.ONLY_ID_LOGPROBS, needs.id_n and needs.top_n < 0),
         (Flag.MIROSTAT, "mirostat_tau" in needs.rare),
         (Flag.ADAPTIVE_P, "adaptive_target" in needs.rare),
     )

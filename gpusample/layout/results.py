@@ -38,7 +38,7 @@ class Fields(NamedTuple):
     def of(cls, rows: int, positions: int, top_n: int, id_n: int) -> Fields:
         draws = rows * positions
         head = draws + 2 * rows
-        each, top = (draws, draws * top_n) if top_n >= 0 else (0, 0)
+        each, top = (draws, draws * max(top_n, 0)) if top_n >= 0 or id_n else (0, 0)
         tops = head + 2 * each
         return cls(
             rows,

@@ -40,7 +40,9 @@ def _ties(trial: Trial) -> None:
 
 def _rare_stages(trial: Trial) -> None:
     for logits in (inputs.peaked(31, 2, WIDTH), np.zeros((2, WIDTH), np.float32)):
-        for params in seeded(_FILTERS, mirostat_tau=3, forced_ids={1: 7}):
+        for params in seeded(
+            ({**a, **b} for a, b in product(_FILTERS, _RULES[:2])), mirostat_tau=3, forced_ids={1: 7}
+        ):
             trial.sample(logits, [params] * 2, position=[0, 1])
 
 

@@ -104,11 +104,6 @@ def _ids_in_demand(settings: Settings) -> list[tuple[str, tuple[int, int]]]:
     return [(name, (min(ids), max(ids))) for name, ids in by_field.items() if ids]
 
 
-def logprob_count(settings: Settings) -> int | None:
-    """How many of the best tokens a row reports on, or None if it asks for no logprobs at all."""
-    return 0 if settings.logprobs is None and settings.logprob_token_ids else settings.logprobs
-
-
 def check_vocabulary(settings: Settings, vocab_start: int, vocab_size: int) -> None:
     """Refuses an id outside the vocabulary that asks for something. Others there just match nothing."""
     end = vocab_start + vocab_size

@@ -344,7 +344,7 @@ def test_ids_are_offset_by_vocab_start(target, start):
 
 
 def test_the_errors_and_flags_are_the_documented_ones():
-    assert {flag.name for flag in Status} == {"EMPTY", "NAN", "STOP", "FULL"}
+    assert {flag.name for flag in Status} == {"EMPTY", "NAN", "STOP", "FULL", "LOOP"}
     assert Status.OK == 0
     assert issubclass(gs.ParameterError, ValueError)
     errors = (

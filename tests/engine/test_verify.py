@@ -15,6 +15,10 @@ VOCAB, LENGTH, DRAFTS = 12, 16, 3
 PROMPT = [1, 2, 3, 1, 2, 3, 1, 2]
 DRY, PENALTY = {"dry_multiplier": 2}, {"repetition_penalty": 1.5}
 XTC, DYNAMIC = {"xtc_probability": 0.6}, {"dynatemp_range": 0.8}
+MARKERS = {"thinking_start_ids": [2], "thinking_end_ids": [0]}
+THINKING = {"thinking_budget": 1, **MARKERS}
+REPEATING = {"allowed_token_ids": [1]}
+LOOPS = {"loop_max_period": 3, **REPEATING}
 # For each field: a value, and the other fields without which it would do nothing.
 SETTINGS = {
     "temperature": (0.5, {}),
@@ -54,6 +58,24 @@ SETTINGS = {
     "seed": (2**64 - 1, {}),
     "logprobs": (1, {}),
     "logprobs_mode": ("raw", {"temperature": 0.5}),
+    "xtc_protected_ids": ([1, 2, 3], XTC),
+    "stages": ([gs.stage(lambda survivors: survivors.first(2 + survivors.position), name="widening")()], {}),
+    "sequence_bias": ([([2, 3], -2), ([3, 1, 2], 1)], {}),
+    "dry_breaker_sequences": ([[3, 1]], DRY),
+    "begin_suppress_ids": ([3], {}),
+    "forced_ids": ({1: 0, 2: 0, 4: 8}, {}),
+    "thinking_budget": (1, MARKERS),
+    "thinking_start_ids": ([3], THINKING),
+    "thinking_end_ids": ([11, 1], THINKING),
+    "thinking_closing_ids": ([3, 3, 0], THINKING),
+    "loop_max_period": (3, REPEATING),
+    "loop_min_period": (2, LOOPS),
+    "loop_count": (2, LOOPS),
+    "adaptive_target": (0.2, {}),
+    "adaptive_decay": (0.3, {"adaptive_target": 0.2}),
+    "mirostat_tau": (1.5, {}),
+    "mirostat_eta": (0.8, {"mirostat_tau": 1.5}),
+    "logprob_token_ids": ([1, 5], {}),
 }
 # Logprobs show the smallest change of a score; without them the fastest paths run.
 BASES = [{"seed": 5, "logprobs": 3, "logprobs_mode": "processed"}, {"seed": 6}]
@@ -75,10 +97,11 @@ def model(last, position):
 
 def record_of(result, index, params):
     """One token, and the logprob fields that its request asked for."""
+    drawn = [result.tokens[index], *(result.id_logprobs[index].tolist() if params.logprob_token_ids else ())]
     if params.logprobs is None:
-        return [result.tokens[index]]
+        return drawn
     tops = [field[index][: params.logprobs].tolist() for field in (result.top_ids, result.top_logprobs)]
-    return [result.tokens[index], result.logprobs[index], result.ranks[index], *tops]
+    return [*drawn, result.logprobs[index], result.ranks[index], *tops]
 
 
 def decode_plainly(all_params):
@@ -91,7 +114,9 @@ def decode_plainly(all_params):
         last = result.tokens
         for row, sequence in enumerate(sequences):
             if sequence.position > position:
-                records[row].append(record_of(result, row, all_params[row]))
+                records[row].append(
+                    [*record_of(result, row, all_params[row]), result.status[row] & Status.LOOP]
+                )
     return records
 
 
@@ -129,7 +154,10 @@ def test_tokens_and_logprobs_equal_plain_decoding(target, drafter):
             for index, (row, count) in enumerate(zip(live, result.counts.tolist(), strict=True)):
                 assert count > 0
                 assert result.tokens[index, count:].tolist() == [-1] * (DRAFTS + 1 - count)
-                records[row] += [record_of(result, (index, j), ALL_PARAMS[row]) for j in range(count)]
+                loops = [0] * (count - 1) + [result.status[index] & Status.LOOP]  # a loop ends the row
+                records[row] += [
+                    [*record_of(result, (index, j), ALL_PARAMS[row]), loops[j]] for j in range(count)
+                ]
                 if not result.status[index]:
                     counts.add(count)
         pushed = histories(sequences)

@@ -74,7 +74,7 @@ def assert_as_eager(model, *arguments, **more):
     assert run(model, *arguments, **more).tolist() == run(model, *arguments, **more, graph=False).tolist()
 
 
-GROUPED = {"num_key_value_heads": 1, "head_dim": 16, "num_hidden_layers": 2}
+GROUPED = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 2}
 MODELS = {
     "llama": {},
     "qwen3": GROUPED,

@@ -134,9 +134,7 @@ def test_the_longest_chain_and_the_arguments_fit():
         stages=[gs.stage(lambda s: s.first(s.std_score), name=name)() for name in "abcd"],
     )  # fmt: skip
     assert len(steps.step_words(recipe_of(everything))) <= records.RECORD_WORDS - records.STEPS_AT
-    # A thread copies one word. Only the kernels that draw need the steps.
-    assert len(records.FIELDS) <= PREPARE_WORKGROUP
-    assert SMALLEST_LIMITS.workgroup >= records.RECORD_WORDS
+    assert len(records.FIELDS) <= records.SHARED_WORDS <= PREPARE_WORKGROUP  # a thread copies one word
     assert len(steps.FUNCTIONS) <= steps.FUNCTION_BITS
     for takes in map(signature, KERNELS):
         assert 4 * len(takes.scalars) <= 128

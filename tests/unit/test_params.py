@@ -12,6 +12,7 @@ import sys
 import numpy as np
 import pytest
 
+from gpusample import stage
 from gpusample.errors import ParameterError
 from gpusample.params import SamplingParams
 from gpusample.rules.filters import FILTERS
@@ -55,6 +56,24 @@ EVERY_FIELD = {
     "seed": 2**64 - 1,
     "logprobs": 0,
     "logprobs_mode": "processed",
+    "xtc_protected_ids": (0, 2),
+    "stages": (stage(lambda survivors: survivors.first(survivors.count / 2), name="half")(),),
+    "sequence_bias": (((1, 2), -math.inf), ((3,), 0.5)),
+    "dry_breaker_sequences": ((1, 2),),
+    "begin_suppress_ids": (7,),
+    "forced_ids": {0: 3},
+    "thinking_budget": 0,
+    "thinking_start_ids": (1,),
+    "thinking_end_ids": (2,),
+    "thinking_closing_ids": (3, 2),
+    "loop_max_period": 8,
+    "loop_min_period": 2,
+    "loop_count": 4,
+    "adaptive_target": None,  # it contradicts Mirostat
+    "adaptive_decay": 0.5,
+    "mirostat_tau": 5.0,
+    "mirostat_eta": 0.2,
+    "logprob_token_ids": (3, 1),
 }
 OUT_OF_RANGE = {
     "temperature": [-1e-9, None],
@@ -101,7 +120,9 @@ def refused_name(call, *args, **kwargs):
 
 
 def test_every_field_is_kept_as_given():
-    assert dataclasses.asdict(SamplingParams(**EVERY_FIELD)) == EVERY_FIELD
+    params = SamplingParams(**EVERY_FIELD)
+    assert {field.name: getattr(params, field.name) for field in dataclasses.fields(params)} == EVERY_FIELD
+    assert SamplingParams(**dataclasses.asdict(params)) == params
 
 
 @pytest.mark.parametrize("name", EVERY_FIELD)
@@ -159,7 +180,9 @@ def test_equal_settings_are_one_key_and_every_field_tells_them_apart():
         SamplingParams(top_k=4.0, logit_bias={2: 2.0, 1: 1.0}),
     }
     assert len(spellings) == 1
-    assert len({SamplingParams(**{name: value}) for name, value in EVERY_FIELD.items()}) == len(EVERY_FIELD)
+    markers = {"thinking_start_ids": [8], "thinking_end_ids": [3, 2]}  # two fields need them
+    fields = EVERY_FIELD | {"adaptive_target": 0.5}
+    assert len({SamplingParams(**markers | {name: value}) for name, value in fields.items()}) == len(fields)
 
 
 def test_a_pickle_hashes_like_its_equal_in_another_process():

@@ -13,6 +13,7 @@ from transformers.cache_utils import StaticLayer
 from ...result import Result
 from ...sampler import Sampler
 from . import capture
+from .grouped_attention import grouped_attention
 from .job import Job
 
 
@@ -93,7 +94,8 @@ class DecodeGraph:
         inputs = job.model.prepare_inputs_for_generation(
             self._tokens, attention_mask=self._mask, position_ids=self._positions, **arguments
         )
-        logits: torch.Tensor = job.model(**inputs, return_dict=True).logits[:, -1]
+        with grouped_attention():
+            logits: torch.Tensor = job.model(**inputs, return_dict=True).logits[:, -1]
         return logits
 
     def _step(self, job: Job) -> None:
