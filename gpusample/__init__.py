@@ -10,6 +10,8 @@ from .errors import (
     NoTokenError,
     ParameterError,
 )
+from .explainer import explain
+from .explaining.explanation import Explanation
 from .params import SamplingParams
 from .result import Result, Status, Verified
 from .rules.own_stages.tracing import stage
@@ -23,6 +25,7 @@ __all__ = [
     "BackendUnavailableError",
     "Batch",
     "DeviceError",
+    "Explanation",
     "GpuSampleError",
     "MemoryLimitError",
     "NoTokenError",
@@ -34,6 +37,7 @@ __all__ = [
     "Status",
     "Verified",
     "devices",
+    "explain",
     "filter_logits",
     "get_device",
     "probs",

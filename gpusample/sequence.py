@@ -8,6 +8,9 @@ from . import snapshots
 from .engine.ledger import Entry
 from .engine.runtime import Runtime
 from .errors import ParameterError
+from .explaining.explanation import Explanation
+from .explaining.reading import detached, host_call
+from .explaining.trace import Trace
 from .inputs.calls import TokenRange
 from .params import SamplingParams
 from .rules.declared import FIELD_CHECKS
@@ -75,6 +78,13 @@ class Sequence:
             return snapshots.write(
                 snapshots.Snapshot(self.params, self.seed, self._history(), self._entry.prompt_length)
             )
+
+    def explain(self, logits: Any, *, mask: Any = None, unconditional: Any = None) -> Explanation:
+        """What each rule would do to this row in the next step. Changes no state. Waits for the device."""
+        vocabulary = self._runtime.vocabulary
+        with self._runtime.lock:
+            entry = detached(self._entry, self._history())
+        return Explanation(Trace(host_call(logits, vocabulary, mask, unconditional), entry, vocabulary))
 
     def close(self) -> None:
         """Frees the sequence's memory. In a batch, its row goes idle."""
