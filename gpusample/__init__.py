@@ -16,6 +16,7 @@ from .rules.own_stages.tracing import stage
 from .sampler import Sampler
 from .sequence import Sequence
 from .stateless import filter_logits, probs, sample
+from .vocabulary import Vocabulary
 
 __version__ = "0.1.0"
 
@@ -33,6 +34,7 @@ __all__ = [
     "Sequence",
     "Status",
     "Verified",
+    "Vocabulary",
     "devices",
     "filter_logits",
     "get_device",
