@@ -25,4 +25,6 @@ def explain(
         raise matrix.refusal("must be [vocab] or [1, width], with at least one column")
     size = matrix.width if vocab_size is None else vocab_size
     with Sampler(size, vocab_start=vocab_start, backend="cpu") as sampler:
-        return sampler.add(params, prompt, tokens=tokens).explain(logits, mask=mask, unconditional=unconditional)
+        return sampler.add(params, prompt, tokens=tokens).explain(
+            logits, mask=mask, unconditional=unconditional
+        )

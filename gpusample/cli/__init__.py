@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import GpuSampleError, ParameterError
-from . import check, demo, generate, info, sample, serve, setup
+from . import check, demo, explain, generate, info, sample, serve, setup
 
 _COMMANDS = {
     "demo": (demo, "sample real logits on every device that works here"),
     "generate": (generate, "stream text from a transformers model"),
+    "explain": (explain, "show what each rule does to a model's next token"),
     "serve": (serve, "serve a GGUF model with the OpenAI API, through llama-cpp-python"),
     "sample": (sample, "draw tokens from a .npy file of logits, and print JSON"),
     "info": (info, "list the devices, and what to do about the missing ones"),

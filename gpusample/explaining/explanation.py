@@ -32,10 +32,10 @@ def require_matplotlib() -> None:
 
 
 def _labels(tokenizer: Any) -> Callable[[int], str]:
-    """Tokens' text as Python literals, which show spaces and control characters. Part of a character is bytes."""
+    """Tokens as Python literals, which show spaces and control characters. Part of a character is bytes."""
     if tokenizer is None:
         return lambda _: ""
-    vocabulary = tokenizer if isinstance(tokenizer, Vocabulary) else Vocabulary.from_tokenizer(tokenizer)
+    vocabulary = Vocabulary.from_tokenizer(tokenizer)
 
     def label(token: int) -> str:
         if not 0 <= token < len(vocabulary):  # a model's head may be wider than its tokenizer

@@ -37,7 +37,7 @@ def _panel(axes: Axes, trace: Trace, index: int, columns: list[int]) -> None:
     for place, column in enumerate(columns):
         if state.scores[column] > -np.inf:
             axes.text(0.04, place, share(state.p[column]), **beside)
-        elif trace.states[max(index - 1, 0)].scores[column] > -np.inf or not index:
+        elif not index or trace.states[index - 1].scores[column] > -np.inf:
             axes.text(0.04, place, "dropped", color=_DROPPED, **beside)
     axes.set_title(_short(summary.name), loc="left", weight="bold", **_LITERAL)
     totals = f"{summary.survivors:,} left\nmass {share(summary.mass)}\nentropy {summary.entropy:.2f}"
@@ -50,11 +50,12 @@ def _panel(axes: Axes, trace: Trace, index: int, columns: list[int]) -> None:
 
 def picture(trace: Trace, label: Callable[[int], str]) -> Figure:
     columns = trace.leading()
-    labels = [_short(label(token) or str(token)) for token in np.add(columns, trace.vocabulary.start).tolist()]
-    widths = [max(1.15, 0.09 * len(_short(state.name))) for state in trace.states]  # inches
-    width = max(sum(widths) + 0.2 * len(widths) + 0.09 * max(map(len, labels)), 6.5)
+    tokens = [column + trace.vocabulary.start for column in columns]
+    labels = [_short(label(token) or str(token)) for token in tokens]
+    panel = 0.09 * max(13, *(len(_short(state.name)) for state in trace.states))  # inches; one scale for all
+    width = max(panel * len(trace.states) + 0.09 * max(map(len, labels)) + 0.5, 6.5)
     figure = Figure(figsize=(width, 1.4 + 0.26 * len(columns)), dpi=130, layout="constrained")
-    panels = figure.subplots(1, len(widths), sharex=True, sharey=True, squeeze=False, width_ratios=widths)[0]
+    panels = figure.subplots(1, len(trace.states), sharex=True, sharey=True, squeeze=False)[0]
     for index, axes in enumerate(panels):
         _panel(axes, trace, index, columns)
     panels[0].set_yticks(range(len(columns)), labels, **_LITERAL)

@@ -8,7 +8,9 @@ from .trace import Trace, share
 def _aligned(rows: list[tuple[str, ...]], sides: str) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = (zip(row, sides, widths, strict=True) for row in rows)
-    return "\n".join("  ".join(f"{cell:{side}{width}}" for cell, side, width in row).rstrip() for row in cells)
+    return "\n".join(
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in row).rstrip() for row in cells
+    )
 
 
 def table(trace: Trace, label: Callable[[int], str]) -> str:

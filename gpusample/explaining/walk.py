@@ -77,7 +77,9 @@ def _stages(settings: Settings) -> Iterator[tuple[str, Stage]]:
             yield name, stage_of(own[name])
         elif stage := (declared := FILTERS[name]).choose(settings):
             fields = (field.name for field in declared.fields)
-            switches = (field for field in fields if declared.choose(_without(settings, [field])) is not stage)
+            switches = (
+                field for field in fields if declared.choose(_without(settings, [field])) is not stage
+            )
             yield next(switches, name), stage
 
 

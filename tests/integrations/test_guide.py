@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [
     "README.md",
     "docs/api.md",
+    "docs/explain.md",
     "docs/hub.md",
     "docs/settings.md",
     "docs/stages.md",
