@@ -1,6 +1,7 @@
 """Stages written with `gs.stage`: what they keep, and how misuse is refused."""
 
 import math
+import operator
 from functools import reduce
 
 import float64
@@ -112,6 +113,18 @@ def test_a_nan_that_is_not_chosen_does_no_harm():
 def test_one_token_always_survives(outcome, values):
     for value in values:
         assert probs(own(lambda s, value=value: getattr(s, outcome)(value))).tolist() == [1, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["lt", "le", "gt", "ge", "eq", "ne"])
+def test_comparisons_are_exact(name):
+    compare = getattr(operator, name)
+    params = P(stages=[own(lambda s: s.first(1 + compare(s.position, 1)))])
+    kept = np.count_nonzero(gs.probs([ROW] * 3, params, position=[0, 1, 2], backend="cpu"), axis=1)
+    assert kept.tolist() == [1 + compare(position, 1) for position in range(3)]
+
+
+def test_a_score_that_equals_the_threshold_stays():
+    assert np.count_nonzero(probs(own(lambda s: s.with_score_at_least(s.best_score - 1)), [3, 2, 2, 1])) == 3
 
 
 def test_banned_tokens_enter_no_reading():
