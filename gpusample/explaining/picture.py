@@ -33,7 +33,7 @@ def _panel(axes: Axes, trace: Trace, index: int, columns: list[int]) -> None:
     drawn = trace.token - trace.vocabulary.start
     colours = [_DRAWN if column == drawn else _KEPT for column in columns]
     axes.barh(range(len(columns)), state.p[columns], height=0.75, color=colours)
-    beside = {"transform": axes.get_yaxis_transform(), "va": "center"} | _LITERAL
+    beside: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "center"} | _LITERAL
     for place, column in enumerate(columns):
         if state.scores[column] > -np.inf:
             axes.text(0.04, place, share(state.p[column]), **beside)

@@ -9,7 +9,7 @@ import pytest
 from support import mask_words, on_device, random_logits, refused
 
 import gpusample as gs
-from gpusample import SamplingParams as P  # noqa: N817
+from gpusample import SamplingParams as P
 from gpusample.parity import filters
 from gpusample.parity.trial import seeded
 from gpusample.rules.filters import FILTERS, epsilon_cutoff
@@ -153,7 +153,8 @@ def test_a_filter_that_is_added_later_appears(monkeypatch):
 def test_changes_tell_each_parameters_share():
     params = P(
         guidance_scale=2, logit_bias={1: 1}, sequence_bias=[([1, 1], 2)], repetition_penalty=2,
-        frequency_penalty=0.5, presence_penalty=0.25, dry_multiplier=1, dry_allowed_length=1, temperature=0.5, top_k=2,
+        frequency_penalty=0.5, presence_penalty=0.25, dry_multiplier=1, dry_allowed_length=1,
+        temperature=0.5, top_k=2,
     )  # fmt: skip
     explanation = gs.explain([9, 3, 8, 0], params, tokens=[1, 1], unconditional=[9, 1, 8, 0])
     steps = ["guidance_scale", "logit_bias", "sequence_bias", "repetition_penalty", "frequency_penalty"]

@@ -8,7 +8,7 @@ from float64_steering import Chain
 from support import refused
 
 import gpusample as gs
-from gpusample import SamplingParams as P  # noqa: N817
+from gpusample import SamplingParams as P
 
 WIDTH = 12
 ROWS = np.random.default_rng(4).normal(0, 1.5, (40, WIDTH)).astype(np.float32)
@@ -103,7 +103,7 @@ def test_rewind_restores_the_running_value(sampler, params, back_to):
     def lived(stop):
         sequence = sampler.add(params, [1], tokens=[3, 4][:stop])
         decode(sampler, sequence, min(stop, 5))
-        sampler.accept([sequence], [[7, 8][: max(stop - 5, 0)] + [-1]])
+        sampler.accept([sequence], [[-1, 7, 8][: max(stop - 4, 1)]])
         decode(sampler, sequence, stop)
         return sequence
 

@@ -13,7 +13,7 @@ import pytest
 from models import SMOLLM2, require_model
 
 import gpusample as gs
-from gpusample import SamplingParams as P  # noqa: N817
+from gpusample import SamplingParams as P
 from gpusample.cli import main
 
 matplotlib = pytest.importorskip("matplotlib")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpusample as gs
-from gpusample import SamplingParams as P  # noqa: N817
+from gpusample import SamplingParams as P
 
 FALLING = -np.arange(8, dtype=np.float32)  # greedy draws 0
 HALVES = np.log([1 / 2, 1 / 4, 1 / 8, 1 / 8])

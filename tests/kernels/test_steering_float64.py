@@ -8,7 +8,7 @@ import pytest
 from float64_steering import Chain, is_loop
 
 import gpusample as gs
-from gpusample import SamplingParams as P  # noqa: N817
+from gpusample import SamplingParams as P
 
 WIDTH, STEPS = 6, 40  # with so few tokens, every pattern occurs
 PROMPT = [1, 2, 0, 1]

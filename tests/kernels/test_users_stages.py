@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpusample as gs
-from gpusample import SamplingParams as P  # noqa: N817
+from gpusample import SamplingParams as P
 
 ROW = np.log([0.5, 0.3, 0.15, 0.04, 0.01])
 OUTCOMES = ["with_p_at_least", "with_score_at_least", "first", "with_mass", "at_temperature"]
@@ -125,6 +125,19 @@ def test_comparisons_are_exact(name):
 
 def test_a_score_that_equals_the_threshold_stays():
     assert np.count_nonzero(probs(own(lambda s: s.with_score_at_least(s.best_score - 1)), [3, 2, 2, 1])) == 3
+
+
+@pytest.mark.xfail(strict=True, reason="a rounding decides the exact tie the other way")
+@pytest.mark.parametrize(
+    ("function", "settings", "width"),
+    [
+        (lambda s: s.with_p_at_least(s.best_p), {"min_p": 1}, 107),
+        (lambda s: s.with_mass(0.6), {"top_p": 0.6}, 5),
+    ],
+)
+def test_equal_tokens_are_cut_as_by_the_built_in_filter(function, settings, width):
+    logits = np.zeros(width)
+    assert probs(own(function), logits).tolist() == gs.probs(logits, P(**settings), backend="cpu")[0].tolist()
 
 
 def test_banned_tokens_enter_no_reading():

@@ -10,7 +10,7 @@ import pytest
 from support import refused
 
 import gpusample as gs
-from gpusample import SamplingParams as P  # noqa: N817
+from gpusample import SamplingParams as P
 
 NAN, INF = math.nan, math.inf
 MARKERS = {"thinking_start_ids": [1], "thinking_end_ids": [2, 3]}
