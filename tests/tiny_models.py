@@ -54,3 +54,18 @@ class Collector:
 
     def end(self):
         self.received.append("end")
+
+
+def tiny_seq2seq(kind, **changes):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": VOCABULARY, "d_model": 32, "init_std": 0.3, "max_position_embeddings": 160}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
+    ids = {
+        "pad_token_id": PAD,
+        "eos_token_id": EOS,
+        "decoder_start_token_id": EOS,
+        "forced_eos_token_id": None,
+    }
+    config = transformers.AutoConfig.for_model(kind, **sizes | ids | changes)
+    return transformers.AutoModelForSeq2SeqLM.from_config(config).eval()

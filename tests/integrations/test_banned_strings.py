@@ -10,7 +10,7 @@ from gpusample.integrations.banned_strings import MAX_REWINDS, BannedStrings, Wa
 
 pytest.importorskip("tokenizers")
 
-from tiny_tokenizers import byte_fallback  # noqa: E402
+from tiny_tokenizers import byte_fallback
 
 TOKENIZER = byte_fallback(["▁", "a", "b", "c", "A", "ab", "bc", "▁a", "ca", "x", "y", "ß", "SS"])
 VOCABULARY = gs.Vocabulary.from_tokenizer(TOKENIZER)

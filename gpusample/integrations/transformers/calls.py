@@ -16,7 +16,7 @@ from .patching import unpatched_generate
 from .translation import SETTING_OF, Translation
 
 # transformers' own sampling, which `params` replaces.
-_REPLACED = (*SETTING_OF.values(), "guidance_scale")
+_REPLACED = (*SETTING_OF.values(), "suppress_tokens", "guidance_scale")
 
 
 def generate(

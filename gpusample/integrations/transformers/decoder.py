@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,13 +19,24 @@ from transformers import (
 
 from ...errors import ParameterError
 from ...params import SamplingParams
-from . import draft_loop, eager_loop, graph_loop
+from ...vocabulary import Vocabulary
+from ...vocabulary.texts import MAX_WORDS, checked_texts
+from ..banned_strings import BannedStrings
+from . import draft_loop, eager_loop, graph_loop, rewinding_loop
 from .capture import NoGraphError
 from .job import Job, Options
+from .rows import logprob_fields
 from .translation import Translation
 
 _LOG = logging.getLogger("gpusample")
 _LARGEST_SEED = 2**63 - 1
+
+
+def banned_strings_in(arguments: dict[str, Any]) -> tuple[str, ...]:
+    """One string will do, as for `stop_strings`."""
+    given = arguments.get("banned_strings")
+    strings = () if given is None else [given] if isinstance(given, str) else given
+    return checked_texts("banned_strings", strings, MAX_WORDS)
 
 
 @dataclass(eq=False)
@@ -37,6 +49,7 @@ class Decoder:
 
     def call(self, generate: Callable[..., Any], inputs: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = kwargs | {"custom_generate": self}
+        kwargs.pop("banned_strings", None)
         strings, tokenizer = self.arguments.get("stop_strings"), kwargs.get("tokenizer")
         if strings is not None and tokenizer is not None:  # transformers would look for it in vain
             criteria = [StopStringCriteria(tokenizer, strings), *(kwargs.get("stopping_criteria") or ())]
@@ -59,11 +72,9 @@ class Decoder:
             logits_processor, generation_config, input_ids.shape[1]
         )
         params = self._for_each_row(given, len(input_ids), stopping_criteria)
-        if (
-            any(each.logprobs is not None for each in params)
-            and not generation_config.return_dict_in_generate
-        ):
-            raise ParameterError("logprobs", "logprobs are returned only with return_dict_in_generate=True")
+        if logprob_fields(params) and not generation_config.return_dict_in_generate:
+            name = "logprob_token_ids" if all(each.logprobs is None for each in params) else "logprobs"
+            raise ParameterError(name, f"{name} are returned only with return_dict_in_generate=True")
         if synced_gpus is None:
             asked = self.arguments.get("synced_gpus")
             synced_gpus = model._extract_generation_mode_kwargs(None, {}, asked, None, None)["synced_gpus"]
@@ -81,6 +92,7 @@ class Decoder:
             params=params,
             normalises=normalises,
             guide=self._guide(model, generation_config, params),
+            banned=self._banned,
         )
         return self._run(job, inputs_tensor)
 
@@ -95,7 +107,16 @@ class Decoder:
                 if self.options.graph:
                     raise ParameterError("graph", f"graph=True cannot be honoured: {reason}") from reason
                 _LOG.log(reason.level, "generate runs without a CUDA graph: %s", str(reason))
-        return draft_loop.run(job, drafter, self.arguments, inputs_tensor) if drafter else eager_loop.run(job)
+        if drafter:
+            return draft_loop.run(job, drafter, self.arguments, inputs_tensor)
+        return rewinding_loop.run(job, job.banned) if job.banned else eager_loop.run(job)
+
+    @cached_property
+    def _banned(self) -> BannedStrings | None:
+        strings, tokenizer = banned_strings_in(self.arguments), self.arguments.get("tokenizer")
+        if strings and tokenizer is None:
+            raise ParameterError("tokenizer", "banned_strings needs the model's tokenizer; pass tokenizer=")
+        return BannedStrings(strings, Vocabulary.from_tokenizer(tokenizer)) if strings else None
 
     def _for_each_row(
         self, given: SamplingParams | list[SamplingParams], rows: int, criteria: Any

@@ -9,7 +9,7 @@ import torch
 
 from ...errors import ParameterError
 from ...limits import MAX_DRAFT
-from .job import HAS_OWN_LOOPS, OLDEST_FOR_OWN_LOOPS, Job, is_plain
+from .job import Job
 from .rows import Rows
 from .transcript import Transcript
 
@@ -21,20 +21,12 @@ def drafting_setting(job: Job, arguments: dict[str, Any]) -> str | None:
 
 
 def _check(job: Job, setting: str, arguments: dict[str, Any]) -> None:
-    cache = job.model_kwargs.get(job.cache_name or "")
     needs = {
-        f"transformers {OLDEST_FOR_OWN_LOOPS} or newer": HAS_OWN_LOOPS,
         "one prompt, and one sequence for it": len(job.input_ids) == 1,
         "input_ids, not inputs_embeds": job.model_kwargs.get("inputs_embeds") is None,
-        "the default cache, and no recurrent state": HAS_OWN_LOOPS and cache is not None and is_plain(cache),
-        "a guidance_scale of 1": job.guide is None and job.config.guidance_scale in (None, 1),
-        "no output_attentions or output_hidden_states": not any(
-            map(job.returns, ("attentions", "hidden_states"))
-        ),
-        "one process": not job.synced_gpus,
+        "no banned_strings": job.banned is None,
     }
-    if need := next((need for need, met in needs.items() if not met), None):
-        raise ParameterError(setting, f"with gpusample, {setting} needs {need}")
+    job.check_rewinding(setting, needs)
     helpers = ("assistant_model", "tokenizer", "assistant_tokenizer")
     given = {name: arguments[name] for name in helpers if arguments.get(name) is not None}
     mode = job.config.get_generation_mode(given.get("assistant_model"))
@@ -59,16 +51,6 @@ def _drafter(job: Job, setting: str, arguments: dict[str, Any], ids: Any, inputs
     return drafter
 
 
-def _extended(job: Job, outputs: Any, tokens: int) -> dict[str, Any]:
-    """The model's arguments, with masks and positions for more tokens."""
-    arguments = dict(job.model_kwargs)
-    if tokens:
-        job.model._update_model_kwargs_for_generation(
-            outputs, arguments, job.model.config.is_encoder_decoder, tokens
-        )
-    return arguments
-
-
 def run(job: Job, setting: str, arguments: dict[str, Any], inputs_tensor: Any) -> Any:
     _check(job, setting, arguments)
     model, ids, cache = job.model, job.input_ids, job.model_kwargs[job.cache_name or ""]
@@ -81,7 +63,7 @@ def run(job: Job, setting: str, arguments: dict[str, Any], inputs_tensor: Any) -
             room = min(MAX_DRAFT, job.most_tokens - (ids.shape[1] - job.input_ids.shape[1]) - 1)
             drafts = drafter.get_candidates(ids)[0].to(ids.device)[:, ids.shape[1] :][:, :room]
             count, drafted = drafts.shape[1], torch.cat([ids, drafts], dim=1)
-            given = _extended(job, outputs, count)
+            given = job.extended(outputs, count)
             if "logits_to_keep" in given:
                 given["logits_to_keep"] = count + 1
             unseen = drafted.shape[1] - cache.get_seq_length()
@@ -97,13 +79,14 @@ def run(job: Job, setting: str, arguments: dict[str, Any], inputs_tensor: Any) -
                 rows = Rows(job, cleanup.enter_context(job.options.sampler(logits.shape[2])))
                 transcript = Transcript(job, rows)
             verified = rows.sampler.verify(logits, rows.sequences, drafts)
-            (kept,) = verified.tolist()
+            drawn = verified.numpy()
+            (kept,) = drawn.tolist()
             for at, token in enumerate(kept):
                 rows.record(logits[:, at], verified, at=(slice(None), at))
                 transcript.keep_logits(raw[:, at])
-                if transcript.add([token]):
+                if transcript.add([token], drawn.status.tolist() if at == len(kept) - 1 else ()):
                     cache.crop(at - count)
                     return transcript.output()
             cache.crop(len(kept) - 1 - count)
-            ids, job.model_kwargs = transcript.ids(), _extended(job, outputs, len(kept))
+            ids, job.model_kwargs = transcript.ids(), job.extended(outputs, len(kept))
             drafter.update_candidate_strategy(ids, logits, len(kept) - 1)

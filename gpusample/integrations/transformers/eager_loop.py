@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from ...result import Result, Status
+from ...result import Result
 from .job import Job
-from .rows import Rows, no_token
+from .rows import ENDING, Rows, no_token
 
 
 class _Steps(StoppingCriteriaList):
-    """The job's stopping criteria, which also end a row at its own stop tokens."""
+    """The job's stopping criteria, which also end a row at its own stop tokens, or in a loop."""
 
     rows: Rows
     _result: Result
@@ -33,7 +33,7 @@ class _Steps(StoppingCriteriaList):
         self._result = result = self.rows.sampler.step(
             scores, self.rows.sequences, unconditional=unconditional
         )
-        self.rows.record(scores, result, unconditional)
+        self.rows.record(scores, result, unconditional=unconditional)
         return torch.zeros_like(scores).scatter_(1, result.tokens.long().clamp_(min=0)[:, None], 1.0)
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
@@ -42,8 +42,8 @@ class _Steps(StoppingCriteriaList):
         if failed := [row for row, token in enumerate(tokens) if token < 0 and not self._ended[row]]:
             raise no_token(failed, tokens)
         self._ended |= self._job.criteria(input_ids, self.rows.scores(), **kwargs)
-        if (drawn.status & Status.STOP).any():
-            self._ended |= (self._result.status & int(Status.STOP)) != 0
+        if (drawn.status & ENDING).any():
+            self._ended |= (self._result.status & ENDING) != 0
         return self._ended
 
 

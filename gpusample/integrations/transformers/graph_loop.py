@@ -44,6 +44,7 @@ class _Loop:
     def __init__(self, job: Job, kept: KeptGraphs, graph: DecodeGraph, rows: Rows) -> None:
         self._job, self._kept, self._graph, self._rows = job, kept, graph, rows
         self._transcript = Transcript(job, rows)
+        self._may_loop = any(each.loop_max_period for each in job.params)
         self._cache_name = job.cache_name or ""
         self._cache = job.model_kwargs[self._cache_name]
         self._cache_is_seen = job.config.return_dict_in_generate or hasattr(self._cache, "_is_user_defined")
@@ -55,10 +56,10 @@ class _Loop:
             pending = self._prompt_step()
             for _ in range(self._job.most_tokens - 1):
                 arriving, pending = pending, self._step()
-                if transcript.add(arriving()):
+                if transcript.add(*(each() for each in arriving)):
                     break
             else:
-                transcript.add(pending())
+                transcript.add(*(each() for each in pending))
             if self._cache_is_seen:
                 self._graph.extend(self._cache, len(transcript.steps) - 1)
         finally:
@@ -93,7 +94,9 @@ class _Loop:
         return self._noted(self._graph.logits, self._graph.result)
 
     def _noted(self, logits: Any, result: Any) -> Any:
-        arriving = capture.download(result.tokens)
+        arriving = [capture.download(result.tokens)]
+        if self._may_loop:
+            arriving.append(capture.download(result.status))
         self._rows.record(logits, result)
         self._transcript.keep_logits(logits)
         return arriving

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 import transformers
 from packaging.version import Version
-from transformers import Cache, MaxLengthCriteria
+from transformers import Cache, EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
 from ...backends.base import Device
 from ...engine.runtime import PLANS
+from ...errors import ParameterError
 from ...inputs import values
 from ...params import SamplingParams
 from ...sampler import Sampler
+from ..banned_strings import BannedStrings
 
 # The loops that call the model themselves rest on how transformers does that from this version on.
 OLDEST_FOR_OWN_LOOPS = "5.17"
@@ -61,6 +63,7 @@ class Job:
     params: list[SamplingParams]  # for each row
     normalises: bool
     guide: Any  # transformers' guidance processor, for its unconditional pass
+    banned: BannedStrings | None
 
     def returns(self, what: str) -> bool:
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{what}"))
@@ -74,6 +77,38 @@ class Job:
     def cache_name(self) -> str | None:
         """It differs between versions of transformers."""
         return next((name for name, value in self.model_kwargs.items() if isinstance(value, Cache)), None)
+
+    def other_criteria(self) -> Any:
+        """Without length and end tokens, which the host can check with no wait for the device."""
+        known = EosTokenCriteria, MaxLengthCriteria
+        return StoppingCriteriaList(each for each in self.criteria if type(each) not in known)
+
+    def extended(self, outputs: Any, tokens: int) -> dict[str, Any]:
+        """The model's arguments, with masks and positions for more tokens."""
+        arguments, model = dict(self.model_kwargs), self.model
+        if tokens:
+            model._update_model_kwargs_for_generation(
+                outputs, arguments, model.config.is_encoder_decoder, tokens
+            )
+        return arguments
+
+    def check_rewinding(self, setting: str, needs: dict[str, bool]) -> None:
+        """Refuses a setting that takes tokens back, unless the call allows that and meets its `needs`."""
+        cache = self.model_kwargs.get(self.cache_name or "")
+        needs = {
+            f"transformers {OLDEST_FOR_OWN_LOOPS} or newer": HAS_OWN_LOOPS,
+            **needs,
+            "the default cache, and no recurrent state": HAS_OWN_LOOPS
+            and cache is not None
+            and is_plain(cache),
+            "a guidance_scale of 1": self.guide is None and self.config.guidance_scale in (None, 1),
+            "no output_attentions or output_hidden_states": not any(
+                map(self.returns, ("attentions", "hidden_states"))
+            ),
+            "one process": not self.synced_gpus,
+        }
+        if need := next((need for need, met in needs.items() if not met), None):
+            raise ParameterError(setting, f"with gpusample, {setting} needs {need}")
 
     def prompts(self) -> list[Any]:
         """Without the padding, which penalties would count."""

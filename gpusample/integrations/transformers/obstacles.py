@@ -44,6 +44,8 @@ def of_the_call(job: Job) -> Iterator[str]:
         yield f"{getattr(processor, '__name__', type(processor).__name__)} runs in Python at each step"
     if job.guide:
         yield "guidance needs a second pass"
+    if job.banned:
+        yield "banned_strings needs each token on the host before the next pass"
     if job.synced_gpus:
         yield "other processes take part in each pass"
     if job.most_tokens == 1:

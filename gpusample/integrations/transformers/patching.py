@@ -13,7 +13,7 @@ from transformers import GenerationMixin
 from ...backends.base import Device
 from ...inputs import values
 from ...params import SamplingParams
-from .decoder import Decoder
+from .decoder import Decoder, banned_strings_in
 from .job import Options, checked_graph
 from .kept_graphs import forget_graphs
 from .methods import other_method, set_in
@@ -58,9 +58,10 @@ class _Patched:
             return self.__wrapped__(*arguments, **kwargs)
         if other := other_method(settings):
             draws_nothing = other.name == "num_beams" and not settings.get("do_sample")
-            if own or graph or (extra and not draws_nothing):
+            if own or graph or banned_strings_in(named) or (extra and not draws_nothing):
                 raise other
             _LOG.info("generate runs as transformers' own, because of %s", other.name)
+            kwargs.pop("banned_strings", None)
             return self.__wrapped__(*arguments, **kwargs)
         reading = partial(translate, extra, list(named.get("logits_processor") or ()))
         return Decoder(options, settings, reading).call(self.__wrapped__, next(iter(arguments), None), named)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
+from ...result import Status
 from .job import Job
 from .rows import Rows, no_token
 
@@ -21,10 +22,7 @@ class Transcript:
         self._ended = [False] * len(job.params)
         pads = any(hasattr(each, "eos_token_id") for each in job.criteria)  # as in transformers
         self._pad = int(job.config._pad_token_tensor) if pads else None
-        # Length and end tokens are checked here, which spares a wait for the device.
-        self._criteria = StoppingCriteriaList(
-            each for each in job.criteria if type(each) not in (EosTokenCriteria, MaxLengthCriteria)
-        )
+        self._criteria = job.other_criteria()
 
     def ids(self) -> Any:
         """The prompts, and every token so far."""
@@ -36,8 +34,13 @@ class Transcript:
         if self.logits is not None:
             self.logits.append(logits.to(self._ids.device, torch.float32, copy=True))
 
-    def add(self, drawn: list[int]) -> bool:
-        """Takes a step's tokens. True if that was the last step."""
+    def write(self, tokens: list[int]) -> None:
+        self.steps.append(tokens)
+        if self._job.streamer is not None:
+            self._job.streamer.put(torch.tensor(tokens, device="cpu"))
+
+    def add(self, drawn: list[int], status: Sequence[int] = ()) -> bool:
+        """Takes a step's tokens, and their status if a row may loop. True if that was the last step."""
         job, ended = self._job, self._ended
         if failed := [row for row, token in enumerate(drawn) if token < 0 and not ended[row]]:
             raise no_token(failed, drawn)
@@ -45,14 +48,14 @@ class Transcript:
             self._pad if ended[row] and self._pad is not None else max(token, 0)
             for row, token in enumerate(drawn)
         ]
-        self.steps.append(tokens)
-        if job.streamer is not None:
-            job.streamer.put(torch.tensor(tokens, device="cpu"))
+        self.write(tokens)
         met = (
             self._criteria(self.ids(), self._rows.scores(len(self.steps))).tolist() if self._criteria else ()
         )
         for row, token in enumerate(drawn):
             ended[row] = ended[row] or token in job.params[row].stop_token_ids or bool(met and met[row])
+        for row, flags in enumerate(status):
+            ended[row] = ended[row] or bool(flags & Status.LOOP)
         return all(ended) or len(self.steps) >= self._most
 
     def output(self) -> Any:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from transformers import LogitsProcessor
 
 from ...errors import ParameterError
+from ...limits import MAX_POSITION
 from ...params import SamplingParams
 from ...rules.declared import FIELDS
 
-# The processors that gpusample can stand in for, and the setting that each comes from.
+# The processors that `from_hf` can stand in for, and the setting that each comes from.
 SETTING_OF = {
     "SequenceBiasLogitsProcessor": "sequence_bias",
     "RepetitionPenaltyLogitsProcessor": "repetition_penalty",
@@ -18,7 +19,6 @@ SETTING_OF = {
     "NoBadWordsLogitsProcessor": "bad_words_ids",
     "MinLengthLogitsProcessor": "min_length",
     "MinNewTokensLengthLogitsProcessor": "min_new_tokens",
-    "SuppressTokensLogitsProcessor": "suppress_tokens",
     "TemperatureLogitsWarper": "temperature",
     "TopHLogitsWarper": "top_h",
     "TopKLogitsWarper": "top_k",
@@ -28,6 +28,7 @@ SETTING_OF = {
     "EpsilonLogitsWarper": "epsilon_cutoff",
     "EtaLogitsWarper": "eta_cutoff",
 }
+_JOINED = ("stop_token_ids", "bad_words_ids", "sequence_bias", "begin_suppress_ids")
 _NEUTRAL = SamplingParams()
 
 
@@ -60,18 +61,48 @@ def _setting(processor: object, config: Any, prompt_width: int) -> dict[str, Any
     return {name: value}
 
 
+def _placed(processor: Any, prompt_width: int, later: SamplingParams) -> SamplingParams | None:
+    """`later`, after a processor that acts at one position or bans for good, if the sampler can do its work.
+
+    These are read from the processor, because Whisper makes its own.
+    """
+    name = _own_name(processor)
+    if name == "SuppressTokensLogitsProcessor":
+        ids = processor.suppress_tokens.tolist()
+        return later.replace(bad_words_ids=(*later.bad_words_ids, *([each] for each in ids if each >= 0)))
+    if name == "SuppressTokensAtBeginLogitsProcessor" and processor.begin_index == prompt_width:
+        ids = processor.begin_suppress_tokens.tolist()
+        return later.replace(
+            begin_suppress_ids=(*later.begin_suppress_ids, *(each for each in ids if each >= 0))
+        )
+    if name == "ForcedBOSTokenLogitsProcessor":
+        return _forced(1 - prompt_width, [processor.bos_token_id], later)
+    if name == "ForcedEOSTokenLogitsProcessor":
+        return _forced(
+            processor.max_length - 1 - prompt_width, processor.eos_token_id.reshape(-1).tolist(), later
+        )
+    return None
+
+
+def _forced(position: int, ids: list[int], later: SamplingParams) -> SamplingParams | None:
+    forced = later.forced_ids or {}
+    if not 0 <= position <= MAX_POSITION or position in forced:
+        return later
+    # transformers draws among several ids; and there, a later ban beats the forcing.
+    banned = (ids[0],) in later.bad_words_ids or (position == 0 and ids[0] in later.begin_suppress_ids)
+    return None if len(set(ids)) > 1 or banned else later.replace(forced_ids={**forced, position: ids[0]})
+
+
 def _overlaid(params: SamplingParams, extra: SamplingParams) -> SamplingParams:
     changes = {
         name: value for name, field in FIELDS.items() if (value := getattr(extra, name)) != field.default
     }
-    return params.replace(
-        **changes
-        | {
-            "stop_token_ids": (*params.stop_token_ids, *extra.stop_token_ids),
-            "bad_words_ids": (*params.bad_words_ids, *extra.bad_words_ids),
-            "logit_bias": {**(params.logit_bias or {}), **(extra.logit_bias or {})},
-        }
-    )
+    changes |= {name: (*getattr(params, name), *getattr(extra, name)) for name in _JOINED}
+    changes["forced_ids"] = {**(params.forced_ids or {}), **(extra.forced_ids or {})}
+    changes["logit_bias"] = biases = dict(params.logit_bias or {})
+    for token, bias in (extra.logit_bias or {}).items():
+        biases[token] = biases.get(token, 0) + bias
+    return params.replace(**changes)
 
 
 def translate(
@@ -82,9 +113,15 @@ def translate(
     normalises = bool(left) and _own_name(left[-1]) == "LogitNormalization"
     del left[len(left) - normalises :]
     settings = {"do_sample": bool(config.do_sample), "eos_token_id": config.eos_token_id}
-    while left and left[-1] not in callers and (setting := _setting(left[-1], config, prompt_width)):
-        settings |= setting
+    placed = _NEUTRAL
+    while left and left[-1] not in callers:
+        if with_it := _placed(left[-1], prompt_width, placed):
+            placed = with_it
+        elif setting := _setting(left[-1], config, prompt_width):
+            settings |= setting
+        else:
+            break
         left.pop()
     # The end tokens only tell which bad words to spare. A row ends where the stopping criteria say.
-    params = _read(settings).replace(stop_token_ids=())
+    params = _overlaid(_read(settings).replace(stop_token_ids=()), placed)
     return Translation(_overlaid(params, extra) if extra else params, left, normalises)
