@@ -69,3 +69,11 @@ def tiny_seq2seq(kind, **changes):
     }
     config = transformers.AutoConfig.for_model(kind, **sizes | ids | changes)
     return transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+
+
+def assert_scores_give_the_distribution(output, all_params, prompts):
+    with gs.Sampler(output.logits[0].shape[1], backend="cpu") as sampler:
+        sequences = list(map(sampler.add, all_params, prompts))
+        for logits, scores in zip(output.logits, output.scores, strict=True):
+            expected = sampler.step(logits.cpu(), sequences, return_probs=True).probs
+            torch.testing.assert_close(scores.softmax(-1).cpu(), expected, atol=1e-5, rtol=0)

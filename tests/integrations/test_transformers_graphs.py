@@ -19,6 +19,7 @@ from tiny_models import (  # noqa: E402
     WITH_LOGITS,
     Collector,
     assert_rows_replay,
+    assert_scores_give_the_distribution,
     padded,
     tiny_model,
 )
@@ -125,6 +126,33 @@ def test_rows_end_and_stream_as_in_the_eager_loop(model):
         output = run(model, params, stopping_criteria=[second_at_six], streamer=streamer, graph=graph)
         assert output[:, 5:].tolist() == [first[:3] + [PAD] * 3, second[:6]]
     assert streams[0].received == streams[1].received
+
+
+def test_a_row_ends_where_it_loops(model):
+    looping = gs.SamplingParams(allowed_token_ids=[20], loop_max_period=1)
+    output = run(model, [looping, looping.replace(loop_count=5)])
+    assert output[:, 5:].tolist() == [[20, 20, 20, PAD, PAD], [20] * 5]
+
+
+def test_scores_and_id_logprobs_under_a_running_value_and_forced_tokens(model):
+    params = [
+        PARAMS.replace(mirostat_tau=2, mirostat_eta=0.5, logprob_token_ids=[30, 4]),
+        PARAMS.replace(forced_ids={0: 99, 3: 98}),
+    ]
+    output = run(model, params, **WITH_LOGITS, output_scores=True)
+    assert_rows_replay(output, params, PROMPTS)
+    assert_scores_give_the_distribution(output, params, PROMPTS)
+    expected = torch.stack(output.logits)[:, 0].log_softmax(-1)[:, [30, 4]]
+    torch.testing.assert_close(output.id_logprobs[0], expected, atol=1e-4, rtol=0)
+
+
+def test_a_kept_graph_takes_another_calls_forced_tokens(model, captures):
+    patch(model, graph=True, backend=model.device.type)
+    for length, last in ((4, 7), (9, 8)):
+        arguments = {"max_new_tokens": length, "forced_eos_token_id": last, "eos_token_id": None}
+        output = model.generate(**padded(PROMPTS, model.device), **arguments)
+        assert output[:, 4 + length].tolist() == [last, last]
+    assert len(captures) == 1
 
 
 def test_a_conversation_goes_on_from_its_cache(model):

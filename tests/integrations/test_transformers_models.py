@@ -166,3 +166,44 @@ def test_whisper_keeps_its_suppressed_tokens_and_its_fallbacks(whisper):
     inputs |= {"temperature": (0.0, 0.5), "logprob_threshold": -1.0, "no_speech_threshold": 0.6}
     inputs |= {"return_timestamps": True}
     assert patched(model).generate(**inputs).tolist() == model.generate(**inputs).tolist()
+
+
+def test_a_real_stream_never_shows_a_banned_string(smollm2):
+    model, tokenizer = smollm2
+    inputs = {**tokenizer("The capital of France is", return_tensors="pt"), "max_new_tokens": 6}
+    assert "Paris" in tokenizer.decode(generate(model, GREEDY, backend="cpu", **inputs)[0])
+    streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=60)
+    output = patched(model).generate(
+        **inputs, banned_strings="PARIS.", tokenizer=tokenizer, streamer=streamer
+    )
+    text = "".join(streamer)
+    assert text == tokenizer.decode(output[0, -6:])
+    assert "Paris" not in text
+
+
+@pytest.mark.long
+def test_a_pipeline_and_whisper_take_banned_strings(smollm2, whisper):
+    model, tokenizer = smollm2
+    pipeline = transformers.pipeline("text-generation", patched(model), tokenizer=tokenizer, max_new_tokens=4)
+    (reply,) = pipeline("The capital of France is", banned_strings=["paris"], tokenizer=tokenizer)
+    assert "Paris" not in reply["generated_text"]
+
+    model, processor = whisper
+    inputs = heard(processor, [spoken("Good morning.", seconds_each=30)]) | {"max_new_tokens": 8}
+    assert "morning" in processor.decode(model.generate(**inputs)[0])
+    output = patched(model).generate(**inputs, banned_strings=["morning"], tokenizer=processor.tokenizer)
+    assert "Good" in processor.decode(output[0])
+    assert "morning" not in processor.decode(output[0]).lower()
+
+
+@pytest.mark.slow
+def test_bart_summarises_as_in_transformers():
+    name = require_model("facebook/bart-large-cnn")
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    text = "The bridge over the river was closed on Monday after a storm. Repairs will take three weeks."
+    inputs = {**transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt"), "num_beams": 1}
+    for lengths in ({}, {"max_length": 12, "min_length": 5}):  # the second is cut by the forced last token
+        assert (
+            patched(model).generate(**inputs, **lengths).tolist()
+            == model.generate(**inputs, **lengths).tolist()
+        )
