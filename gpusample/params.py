@@ -9,11 +9,13 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from .inputs import values
-from .presets import hf, llama_cpp, ollama, openai
-from .presets.request import Tokenize
+from .presets import source as readers
+from .presets.sources import SOURCES, doubts
+from .presets.text import Text, Tokenize
 from .rules.declared import FIELDS
 from .rules.own_stages.programs import OwnStage
 from .rules.settings import Settings, check_names
+from .vocabulary import Vocabulary
 
 
 class _HasToDict(Protocol):
@@ -69,8 +71,8 @@ class SamplingParams(Settings):
             ]
         return cls(**fields)
 
-    # What `settings` leaves out comes from `defaults`, else from the source program. `tokenize` turns text
-    # into ids.
+    # What `settings` leaves out comes from `defaults`, else from the source program. `vocabulary` turns text
+    # into ids, or else `tokenize`. `strict` refuses keys that are unknown or have no effect.
 
     @staticmethod
     def from_hf(
@@ -78,9 +80,11 @@ class SamplingParams(Settings):
         *,
         defaults: SamplingParams | None = None,
         tokenize: Tokenize | None = None,
+        vocabulary: Vocabulary | None = None,
+        strict: bool = False,
     ) -> SamplingParams:
         """Reads a transformers `GenerationConfig`, or its JSON. Without `do_sample` it is greedy."""
-        return _read(hf, settings, defaults, tokenize)
+        return _checked(_read("hf", settings, defaults, Text(vocabulary, tokenize)), strict)
 
     @staticmethod
     def from_openai(
@@ -88,9 +92,11 @@ class SamplingParams(Settings):
         *,
         defaults: SamplingParams | None = None,
         tokenize: Tokenize | None = None,
+        vocabulary: Vocabulary | None = None,
+        strict: bool = False,
     ) -> SamplingParams:
         """Reads the body of an OpenAI chat or completion request, with vLLM's extra keys."""
-        return _read(openai, settings, defaults, tokenize)
+        return _checked(_read("openai", settings, defaults, Text(vocabulary, tokenize)), strict)
 
     @staticmethod
     def from_llama_cpp(
@@ -98,9 +104,11 @@ class SamplingParams(Settings):
         *,
         defaults: SamplingParams | None = None,
         tokenize: Tokenize | None = None,
+        vocabulary: Vocabulary | None = None,
+        strict: bool = False,
     ) -> SamplingParams:
         """Reads the body of a request to llama.cpp's server."""
-        return _read(llama_cpp, settings, defaults, tokenize)
+        return _checked(_read("llama-cpp", settings, defaults, Text(vocabulary, tokenize)), strict)
 
     @staticmethod
     def from_ollama(
@@ -108,16 +116,24 @@ class SamplingParams(Settings):
         *,
         defaults: SamplingParams | None = None,
         tokenize: Tokenize | None = None,
+        vocabulary: Vocabulary | None = None,
+        strict: bool = False,
     ) -> SamplingParams:
         """Reads the body of an Ollama chat or generate request, whose settings are under `options`."""
-        return _read(ollama, settings, defaults, tokenize)
+        return _checked(_read("ollama", settings, defaults, Text(vocabulary, tokenize)), strict)
 
 
-def _read(preset: Any, settings: object, defaults: object, tokenize: Tokenize | None) -> SamplingParams:
-    base = SamplingParams(**preset.DEFAULTS) if defaults is None else defaults
+def _read(source: str, settings: object, defaults: object, text: Text) -> readers.Reading:
+    base = SamplingParams(**SOURCES[source].defaults) if defaults is None else defaults
     if not isinstance(base, SamplingParams):
         raise values.refusal("defaults", "a SamplingParams", base)
-    params: SamplingParams = preset.read(settings, base, tokenize)
+    return readers.read(SOURCES[source], settings, base, text)
+
+
+def _checked(reading: readers.Reading, strict: object) -> SamplingParams:
+    if values.switch("strict", strict) and (found := doubts(reading)):
+        raise found[0]
+    params: SamplingParams = reading.params
     return params
 
 

@@ -9,9 +9,10 @@ from typing import Any, Literal, get_args, get_origin
 from ..engine.runtime import PLANS
 from ..errors import ParameterError
 from ..params import SamplingParams
-from ..presets.request import Tokenize
+from ..presets.text import Tokenize
 from ..rules.declared import FIELDS
 from ..rules.own_stages.programs import OwnStage
+from ..vocabulary import Vocabulary
 
 _PRESETS = {
     "hf": SamplingParams.from_hf,
@@ -116,12 +117,15 @@ def params_from(
     config: dict[str, Any] | None,
     defaults: SamplingParams | None = None,
     tokenize: Tokenize | None = None,
+    vocabulary: Vocabulary | None = None,
 ) -> SamplingParams:
     """The flags, over the config, over the defaults."""
     params = defaults or SamplingParams()
     try:
         if config is not None and args.source:
-            params = _PRESETS[args.source](config, defaults=defaults, tokenize=tokenize)
+            params = _PRESETS[args.source](
+                config, defaults=defaults, tokenize=tokenize, vocabulary=vocabulary
+            )
         elif config is not None:
             params = SamplingParams.from_dict(params.to_dict() | config)
     except ParameterError as error:

@@ -1,175 +1,117 @@
-"""Requests to llama.cpp's server, on its own endpoints and its OpenAI-style ones."""
+"""Requests to llama.cpp's server, on its own endpoints and its OpenAI-style ones, and its reply to /props."""
 
-import math
-from collections.abc import Mapping
+from typing import Any
 
-from ..errors import ParameterError
-from ..inputs import values
 from ..rules.settings import Settings
-from .openai import read_logprobs
-from .request import NEUTRAL, Request, Tokenize
+from . import orders, topics
+from .request import Request, mapping, member
+from .source import Source
+from .topics import DEFAULT_BREAKERS
 
-ORDER = ("top_n_sigma", "top_k", "typical_p", "top_p", "min_p", "xtc", "temperature")
+__all__ = ["DEFAULT_BREAKERS", "ORDER", "SOURCE", "leave_only_temperature", "read_basics"]
 
-DEFAULTS = {
-    "temperature": 0.8,
-    "top_k": 40,
-    "top_p": 0.95,
-    "min_p": 0.05,
-    "penalty_window": 64,
-    "dry_window": 64,
-}
-DEFAULT_BREAKERS = ("\n", ":", '"', "*")
+ORDER = orders.LLAMA_CPP
 _RANDOM_SEED = 2**32 - 1
-
-# Each sampler's letter, its names without "_" or "-", and the fields that switch it on.
-_SAMPLERS = {
-    "penalties": ("e", ("penalties",), ("repetition_penalty", "frequency_penalty", "presence_penalty")),
-    "dry": ("d", ("dry",), ("dry_multiplier",)),
-    "top_n_sigma": ("s", ("topnsigma",), ("top_n_sigma",)),
-    "top_k": ("k", ("topk",), ("top_k",)),
-    "typical_p": ("y", ("typp", "typ"), ("typical_p",)),
-    "top_p": ("p", ("topp", "nucleus"), ("top_p",)),
-    "min_p": ("m", ("minp",), ("min_p",)),
-    "xtc": ("x", ("xtc",), ("xtc_probability",)),
-    "temperature": ("t", ("temperature", "temp"), ("temperature", "dynatemp_range")),
-    "infill": ("i", ("infill",), ()),
-    "adaptive_p": ("a", ("adaptivep",), ()),
-}
-_BY_LETTER = {letter: sampler for sampler, (letter, _, _) in _SAMPLERS.items()}
-_BY_NAME = {name: sampler for sampler, (_, names, _) in _SAMPLERS.items() for name in names}
-_SWITCHES = {sampler: fields for sampler, (_, _, fields) in _SAMPLERS.items()}
+_NESTS = "default_generation_settings generation_settings"
 
 
-def read(settings: object, defaults: Settings, tokenize: Tokenize | None) -> Settings:
-    request = Request(settings, defaults, tokenize)
-    request.refuse("mirostat", "mirostat", 0)
+def _unwrap(document: object) -> dict[Any, Any]:
+    body = mapping("settings", document)
+    for key in _NESTS.split():
+        if (nested := member(body, key)) is not None:
+            inner = mapping(key, nested)
+            return mapping(key, inner.get("params", inner))
+    return body
+
+
+def _read(request: Request) -> Settings:
     read_basics(request)
-    request.clamp("top_n_sigma", low=0)
-    request.clamp("dynatemp_range", low=0)
-    request.clamp("xtc_probability", 0, 1)
-    request.clamp("xtc_threshold", 0, 1)
-    request.copy("dynatemp_exponent", "min_keep", "dry_multiplier")
-    _read_window(request, "dry_penalty_last_n", "dry_window")
-    order = _read_samplers(request)
-    _read_dry(request)
+    request.truncate("min_keep", "n_probs", "mirostat")
+    topics.read_later_filters(request)
+    topics.read_dynamic_temperature(request)
+    request.copy("min_keep", "dry_multiplier", "min_tokens")
+    topics.read_window(request, "dry_penalty_last_n", "dry_window")
+    order = _read_chain(request)
+    topics.read_dry(request)
     _read_biases(request)
+    topics.read_bad_words(request)
+    topics.ban_end_tokens(request, "ignore_eos")
+    topics.ban_end_tokens(request, "ban_eos_token")
+    topics.read_thinking(request)
+    topics.read_loops(request)
     _read_probs(request)
     return request.build(order=order, penalize_prompt="all")
 
 
 def read_basics(request: Request) -> None:
-    """The keys that Ollama passes on to llama.cpp."""
-    request.clamp("temperature", low=0)
-    request.clamp("top_k", low=0)
-    for key in ("top_p", "min_p", "typical_p"):
-        request.clamp(key, 0, 1)
-    request.rename("repeat_penalty", "repetition_penalty")
-    request.copy("frequency_penalty", "presence_penalty", "seed")
-    _read_window(request, "repeat_last_n", "penalty_window")
+    """The keys that Ollama and LM Studio pass on to llama.cpp."""
+    request.truncate("seed")
+    topics.read_filters(request)
+    request.copy("repetition_penalty", "frequency_penalty", "presence_penalty", "seed")
+    topics.read_penalty_window(request)
     if request.changes.get("seed") == _RANDOM_SEED:
         request.changes["seed"] = None
 
 
-def _read_window(request: Request, key: str, field: str) -> None:
-    if key in request.settings:
-        window = values.integer(key, request.settings[key], -1)
-        request.changes[field] = None if window == -1 else window
+def leave_only_temperature(request: Request) -> None:
+    """Mirostat replaces the whole chain but the biases and a fixed temperature."""
+    fields = orders.fields_of(orders.SWITCHABLE)
+    fields.remove("temperature")
+    request.switch_off(fields, "Mirostat replaces it")
 
 
-def _is_on(request: Request, sampler: str) -> bool:
-    window = {"penalties": "penalty_window", "dry": "dry_window"}.get(sampler)
-    if window and request[window] == 0:
-        return False
-    return any(request[field] != getattr(NEUTRAL, field) for field in _SWITCHES[sampler])
-
-
-def _parse_samplers(value: object) -> list[str]:
-    """A string of letters or a list of names. llama.cpp passes over those that it does not know."""
-    if isinstance(value, str):
-        return [_BY_LETTER[letter] for letter in value if letter in _BY_LETTER]
-    names = values.items("samplers", value, "sampler names")
-    if not all(isinstance(name, str) for name in names):
-        raise values.refusal("samplers", "a list of sampler names", value)
-    plain = (name.lower().replace("_", "").replace("-", "") for name in names)
-    return [_BY_NAME[name] for name in plain if name in _BY_NAME]
-
-
-def _read_samplers(request: Request) -> tuple[str, ...]:
-    """Switches off what `samplers` leaves out, and returns the order of the filters."""
-    listed = _parse_samplers(request.settings["samplers"]) if "samplers" in request.settings else None
-    adaptive = values.real("adaptive_target", request.settings.get("adaptive_target", -1)) >= 0
-    if adaptive and (listed is None or "adaptive_p" in listed):
-        request.refuse("adaptive_target", "adaptive-p")
-    if listed is None:
+def _read_chain(request: Request) -> tuple[str, ...]:
+    if topics.read_mirostat(request):
+        leave_only_temperature(request)
         return ORDER
-    if "infill" in listed:
-        request.refuse("samplers", "the infill sampler")
-    request.switch_off(field for name, fields in _SWITCHES.items() if name not in listed for field in fields)
-
-    active = {sampler for sampler in _SAMPLERS if _is_on(request, sampler)}
-    on = [sampler for sampler in listed if sampler in active]
-    filters = [sampler for sampler in on if sampler in ORDER]
-    if len(set(on)) < len(on):
-        request.refuse("samplers", "a sampler to run twice")
-    if on[len(on) - len(filters) :] != filters:
-        request.refuse("samplers", "penalties or DRY after a filter or the temperature")
-    # DRY commutes with the additive penalties, but not with the one that divides.
-    if on[:2] == ["dry", "penalties"] and request["repetition_penalty"] != 1:
-        request.refuse("samplers", "DRY before repeat_penalty")
-    # An idle sampler may be listed twice.
-    return tuple(dict.fromkeys(sampler for sampler in listed if sampler in ORDER))
-
-
-def _read_dry(request: Request) -> None:
-    if not _is_on(request, "dry"):
-        return  # clients send their breakers with every request, and those should need no tokenizer
-    request.copy("dry_allowed_length")
-    if values.real("dry_base", request.settings.get("dry_base", 0)) >= 1:  # less means the default
-        request.copy("dry_base")
-
-    key = "dry_sequence_breakers"
-    base = request.base
-    breakers = values.items(key, request.settings.get(key, DEFAULT_BREAKERS), "strings")
-    if breakers == DEFAULT_BREAKERS and (base.dry_breaker_ids or base.dry_multiplier):
-        return  # the defaults say which ids the usual breakers are
-    request.changes["dry_breaker_ids"] = [_breaker_id(request, key, item) for item in breakers if item != ""]
-
-
-def _breaker_id(request: Request, key: str, breaker: object) -> int:
-    if not isinstance(breaker, str):
-        return values.token_id(key, breaker)
-    ids = request.tokenize(key, breaker)
-    # SentencePiece may put a space token before a lone character.
-    if len(ids) == 1 or (len(ids) == 2 and len(breaker.encode()) == 1):
-        return ids[-1]
-    raise ParameterError(key, f"{key} must be one token each, but {values.brief(breaker)} is {len(ids)}")
+    if "samplers" in request.settings or request.is_set("adaptive_target"):
+        topics.read_adaptive_p(request, zero_is_off=False)
+    else:
+        request.pass_over("adaptive_target", "it runs only if samplers names adaptive_p")
+    return orders.read_samplers(request, ORDER)
 
 
 def _read_biases(request: Request) -> None:
-    key = "logit_bias"
-    value = request.settings.get(key, ())
-    if isinstance(value, Mapping):
-        value = [(values.spelled_id(target), bias) for target, bias in value.items()]
-    pairs = values.items(key, value, "[token, bias] pairs")
-    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-        raise values.refusal(key, "a list of [token, bias] pairs", value)
-    request.set_biases(key, [(target, -math.inf if bias is False else bias) for target, bias in pairs])
-
-    if request.flag("ignore_eos"):
-        if not request.base.stop_token_ids:
-            raise ParameterError(
-                "ignore_eos",
-                "ignore_eos bans the model's end tokens; name them as stop_token_ids in defaults=",
-            )
-        request.ban("ignore_eos", [[token] for token in request.base.stop_token_ids])
+    pairs = topics.bias_pairs(request)
+    if (vocabulary := request.text.vocabulary) is not None:  # llama.cpp skips ids that its model lacks
+        pairs = [pair for pair in pairs if type(pair[0]) is not int or 0 <= pair[0] < len(vocabulary)]
+    request.set_biases("logit_bias", pairs)
 
 
 def _read_probs(request: Request) -> None:
-    read_logprobs(request, top_by_default=20)
+    topics.read_logprobs(request, top_by_default=20)
     if request.settings.get("logprobs") is not True:
         request.rename("n_probs", "logprobs")
         if request.changes.get("logprobs") == 0:  # off, where for OpenAI it is the drawn token alone
             request.changes["logprobs"] = None
-    if "post_sampling_probs" in request.settings:
-        request.changes["logprobs_mode"] = "processed" if request.flag("post_sampling_probs") else "raw"
+
+
+SOURCE = Source(
+    name="llama-cpp",
+    program="llama.cpp",
+    defaults={
+        "temperature": 0.8,
+        "top_k": 40,
+        "top_p": 0.95,
+        "min_p": 0.05,
+        "penalty_window": 64,
+        "dry_window": 64,
+    },
+    read=_read,
+    keys="""temperature dynatemp_range dynatemp_exponent top_k top_p min_p typical_p top_n_sigma min_keep
+        xtc_probability xtc_threshold samplers mirostat mirostat_tau mirostat_eta adaptive_target
+        adaptive_decay repeat_penalty frequency_penalty presence_penalty repeat_last_n dry_multiplier dry_base
+        dry_allowed_length dry_penalty_last_n dry_sequence_breakers logit_bias ignore_eos seed n_probs
+        logprobs top_logprobs post_sampling_probs reasoning_budget_tokens thinking_budget_tokens
+        reasoning_budget_start_tag reasoning_budget_end_tags reasoning_budget_message""",
+    borrowed="""dynamic_temperature dynatemp_low dynatemp_high repetition_penalty_range bad_words
+        ban_eos_token min_tokens repetition_detection""",
+    refused="tfs_z",
+    others="""prompt stream stop n_predict n_keep n_discard n_indent n_cmpl n_ctx n_cache_reuse cache_prompt
+        grammar grammar_lazy grammar_triggers json_schema preserved_tokens lora id_slot return_tokens
+        return_progress timings_per_token t_max_predict_ms response_fields backend_sampling chat_format
+        reasoning_format reasoning_in_content reasoning_control generation_prompt thinking_forced_open
+        penalize_nl speculative.n_max speculative.n_min speculative.p_min speculative.type""",
+    nests=_NESTS,
+    unwrap=_unwrap,
+)

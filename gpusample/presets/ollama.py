@@ -1,21 +1,94 @@
-"""Requests to Ollama's chat and generate endpoints. Ollama hands the sampling to llama.cpp."""
+"""Requests to Ollama's chat and generate endpoints, and Modelfiles. It hands the sampling to llama.cpp."""
+
+import re
+from typing import Any, NamedTuple
 
 from ..inputs import values
 from ..rules.declared import FIELD_CHECKS
 from ..rules.settings import Settings
+from .keys import setting_of
 from .llama_cpp import ORDER, read_basics
-from .request import Request, Tokenize, mapping
+from .request import Request, mapping, member
+from .source import Source
 
-DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "penalty_window": 64}
+_INSTRUCTIONS = "from|parameter|template|system|adapter|license|message|requires|renderer|parser|draft"
+_START = re.compile(rf"^[ \t]*(?:{_INSTRUCTIONS})[ \t]", re.IGNORECASE | re.MULTILINE)
+# A comment, or an instruction whose value is in three quotes, in one, or the rest of the line.
+_ENTRY = re.compile(
+    rf"""\#[^\n]* | (?: (?:parameter[ \t]+(?P<key>\S+) | message[ \t]+\S+ | {_INSTRUCTIONS}) [ \t]+ )
+    (?: "{{3}}(?P<long>.*?)"{{3}}[ \t]*$ | (?!"{{3}})"(?P<quoted>.*?)"[ \t]*$ | (?P<bare>[^"\s][^\n]*) )""",
+    re.IGNORECASE | re.VERBOSE | re.DOTALL | re.MULTILINE,
+)
+_SPACE = re.compile(r"\s*")
 
 
-def read(settings: object, defaults: Settings, tokenize: Tokenize | None) -> Settings:
-    body = mapping("settings", settings)
-    options = mapping("options", body.get("options", {}))
-    request = Request(options, defaults, tokenize)
+class _Outside(NamedTuple):
+    """A key beside `options`, where Ollama does not look for sampling keys. The table does not know it."""
+
+    key: Any
+
+
+def is_modelfile(text: str) -> bool:
+    return bool(_START.search(text))
+
+
+def parse_modelfile(text: str) -> dict[str, Any]:
+    """Its parameters as a request's options, still as text."""
+    options, at = {}, 0
+    while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        if not (entry := _ENTRY.match(text, at)):
+            line, number = text[at:].partition("\n")[0], text.count("\n", 0, at) + 1
+            raise ValueError(f"line {number} is no whole instruction: {values.brief(line)}")
+        if entry["key"]:
+            options[entry["key"].lower()] = (entry["long"] or entry["quoted"] or entry["bare"] or "").strip()
+        at = entry.end()
+    return {"options": options}
+
+
+def _unwrap(document: object) -> dict[Any, Any]:
+    body = mapping("settings", document)
+    options = member(body, "options")
+    settings = mapping("options", {} if options is None else options)
+    for key in ("logprobs", "top_logprobs"):
+        settings[key] = body.pop(key, settings.get(key))
+    return settings | {_Outside(key): value for key, value in body.items() if value is not options}
+
+
+def _read(request: Request) -> Settings:
     read_basics(request)
-    if "logprobs" in body:
-        wanted = values.flag("logprobs", body["logprobs"])
-        top = FIELD_CHECKS["logprobs"]("top_logprobs", body.get("top_logprobs", 0))
-        request.changes["logprobs"] = top if wanted else None
+    if request.changes.get("typical_p") == 0:  # Ollama does not pass a 0 on
+        request.changes["typical_p"] = 1
+    if "logprobs" in request.settings:
+        top = FIELD_CHECKS["logprobs"]("top_logprobs", request.settings.get("top_logprobs", 0))
+        request.changes["logprobs"] = top if request.flag("logprobs") else None
+    _sort_out_the_rest(request)
     return request.build(order=ORDER, penalize_prompt="all")
+
+
+def _sort_out_the_rest(request: Request) -> None:
+    keys, request.unknown = request.unknown, []
+    for each in keys:
+        if not isinstance(each, _Outside):
+            request.unknown.append(each)
+        elif not (setting := setting_of(each.key)):
+            request.unknown.append(each.key)
+        elif not setting.is_off(request.given[each]):
+            request.idle[each.key] = "Ollama reads it only inside options"
+
+
+SOURCE = Source(
+    name="ollama",
+    program="Ollama",
+    defaults={"temperature": 0.8, "top_k": 40, "top_p": 0.9, "penalty_window": 64},
+    read=_read,
+    keys="""temperature top_k top_p min_p typical_p repeat_penalty repeat_last_n frequency_penalty
+        presence_penalty seed logprobs top_logprobs""",
+    borrowed="repetition_penalty_range",
+    ignored="mirostat mirostat_tau mirostat_eta tfs_z",
+    others="""model messages prompt suffix system template context images tools format think raw stream
+        keep_alive truncate shift stop num_predict num_keep num_ctx num_batch num_gpu num_thread main_gpu
+        use_mmap use_mlock numa low_vram f16_kv vocab_only logits_all penalize_newline""",
+    marks="options keep_alive think",
+    nests="options",
+    unwrap=_unwrap,
+)

@@ -1,15 +1,16 @@
-"""What the presets share: laying a request over its defaults, and refusing under the request's own keys."""
+"""One request's sampling keys under the table's names, and the changes that they make to the defaults."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import ParameterError
 from ..inputs import values
 from ..rules.declared import FIELD_CHECKS
 from ..rules.settings import Settings
+from .keys import SETTINGS, Setting, plain, setting_of
+from .text import Text
 
-Tokenize = Callable[[str], Sequence[int]]
 NEUTRAL = Settings()
 
 
@@ -21,70 +22,107 @@ def mapping(name: str, value: object) -> dict[Any, Any]:
     return {key: member for key, member in value.items() if member is not None}
 
 
+def member(document: Mapping[Any, Any], key: str) -> Any:
+    """In any letter case, as the table's keys are."""
+    wanted = plain(key)
+    return next(
+        (document[each] for each in document if isinstance(each, str) and plain(each) == wanted), None
+    )
+
+
 class Request:
     """One source's `settings`, and the `changes` that they make to the `base` parameters."""
 
-    def __init__(self, settings: object, base: Settings, tokenize: Tokenize | None) -> None:
-        self.settings = mapping("settings", settings)
-        self.base = base
+    def __init__(self, given: Mapping[Any, Any], base: Settings, text: Text) -> None:
+        self.given, self.base, self.text = given, base, text
+        self.settings: dict[str, Any] = {}
+        self.spelled: dict[str, str] = {}  # each setting's key, as it was given
         self.changes: dict[str, Any] = {}
-        self._tokenize = tokenize
+        self.settled: set[str] = set()  # settings that the reader does not take, and that need no refusal
+        self.unknown: list[Any] = []
+        self.idle: dict[str, str] = {}
+        for key, value in given.items():
+            if setting := setting_of(key):
+                self._add(setting, key, value)
+            else:
+                self.unknown.append(key)
+
+    def _add(self, setting: Setting, key: str, value: object) -> None:
+        """Front ends send several spellings, and leave at neutral those that they do not use."""
+        name = setting.name
+        if name in self.settings:
+            if setting.is_off(value) or (value == self.settings[name]) is True:
+                return
+            if self.is_on(name):
+                raise self.disagreement(key, name)
+        self.settings[name], self.spelled[name] = value, key
+
+    def disagreement(self, key: str, name: str) -> ParameterError:
+        what = SETTINGS[name].what
+        return ParameterError(key, f"{key} and {self.spelled[name]} both set {what}, and disagree; keep one")
 
     def __getitem__(self, field: str) -> Any:
         """The value that a field has so far."""
         return self.changes.get(field, getattr(self.base, field))
 
-    def copy(self, *keys: str) -> None:
-        """Reads keys that are spelled and meant as our fields."""
-        for key in keys:
-            self.rename(key, key)
+    def is_set(self, field: str) -> bool:
+        return bool(self[field] != getattr(NEUTRAL, field))
 
-    def rename(self, key: str, field: str) -> None:
-        if key in self.settings:
-            self.changes[field] = FIELD_CHECKS[field](key, self.settings[key])
+    def is_on(self, name: str) -> bool:
+        return name in self.settings and not SETTINGS[name].is_off(self.settings[name])
 
-    def clamp(self, key: str, low: float = -math.inf, high: float = math.inf) -> None:
+    def copy(self, *names: str) -> None:
+        """Reads settings that are named and meant as our fields."""
+        for name in names:
+            self.rename(name, name)
+
+    def rename(self, name: str, field: str) -> None:
+        if name in self.settings:
+            self.changes[field] = FIELD_CHECKS[field](name, self.settings[name])
+
+    def clamp(self, name: str, low: float = -math.inf, high: float = math.inf) -> None:
         """Reads a number that the source holds within bounds, where we would refuse it."""
-        if key in self.settings:
-            number = min(max(values.real(key, self.settings[key]), low), high)
-            self.changes[key] = FIELD_CHECKS[key](key, number)
+        if name in self.settings:
+            number = min(max(values.real(name, self.settings[name]), low), high)
+            self.changes[name] = FIELD_CHECKS[name](name, number)
 
-    def flag(self, key: str) -> bool:
-        return values.flag(key, self.settings.get(key, False))
+    def truncate(self, *names: str) -> None:
+        """For counts of which the source drops the fraction."""
+        for name in names:
+            if isinstance(number := self.settings.get(name), float) and math.isfinite(number):
+                self.settings[name] = int(number)
 
-    def refuse(self, key: str, what: str, *neutral: object) -> None:
-        """Refuses a key that is set to anything but a `neutral` value."""
-        if key in self.settings and self.settings[key] not in neutral:
-            raise ParameterError(key, f"{key} asks for {what}, which gpusample cannot honour; leave it out")
+    def flag(self, name: str) -> bool:
+        return values.flag(name, self.settings.get(name, False))
 
-    def switch_off(self, fields: Iterable[str]) -> None:
-        self.changes.update({field: getattr(NEUTRAL, field) for field in fields})
+    def refuse(self, name: str, what: str) -> ParameterError:
+        return ParameterError(name, f"{name} asks for {what}, which gpusample cannot honour; leave it out")
 
-    def ban(self, key: str, words: object) -> None:
+    def pass_over(self, name: str, why: str) -> None:
+        if self.is_on(name) and not SETTINGS[name].needs:
+            self.idle[self.spelled[name]] = why
+
+    def switch_off(self, fields: Iterable[str], why: str = "") -> None:
+        for field in fields:
+            if why and field in SETTINGS and self.is_set(field):
+                self.pass_over(field, why)
+            self.changes[field] = getattr(NEUTRAL, field)
+
+    def ban(self, name: str, words: object) -> None:
         """Adds to the bans of the defaults, which may have come from another key than this one."""
-        added = FIELD_CHECKS["bad_words_ids"](key, words)
+        added = FIELD_CHECKS["bad_words_ids"](name, words)
         self.changes["bad_words_ids"] = tuple(dict.fromkeys((*self["bad_words_ids"], *added)))
 
-    def tokenize(self, key: str, text: object) -> tuple[int, ...]:
-        # JSON can spell half of a surrogate pair, on which tokenizers raise.
-        if not isinstance(text, str) or any("\ud800" <= character <= "\udfff" for character in text):
-            raise ParameterError(key, f"{key} takes valid text here, not {values.brief(text)}")
-        if self._tokenize is None:
-            raise ParameterError(
-                key, f"{key} holds the text {values.brief(text)} where token ids are needed; pass tokenize="
-            )
-        return values.token_ids(key, self._tokenize(text))
-
-    def set_biases(self, key: str, pairs: Iterable[tuple[object, object]]) -> None:
+    def set_biases(self, name: str, pairs: Iterable[tuple[object, object]]) -> None:
         """Reads (token id or text, bias) pairs. Text biases each of its tokens, and repeats add up."""
         biases: dict[int, float] = {}
         for target, value in pairs:
-            bias = values.bias(key, value)
-            ids = self.tokenize(key, target) if isinstance(target, str) else [values.token_id(key, target)]
-            for token in ids:
+            bias = values.bias(name, value)
+            is_text = isinstance(target, str)
+            for token in self.text.encode(name, target) if is_text else [values.token_id(name, target)]:
                 biases[token] = biases.get(token, 0.0) + bias
         if biases:
-            self.changes["logit_bias"] = FIELD_CHECKS["logit_bias"](key, biases)
+            self.changes["logit_bias"] = FIELD_CHECKS["logit_bias"](name, biases)
 
     def build(self, *, order: tuple[str, ...], penalize_prompt: str) -> Settings:
         """The parameters under the source's rules, which win over those of the defaults."""

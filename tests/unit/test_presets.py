@@ -24,6 +24,9 @@ SAMPLE = {"do_sample": True}
 SAMPLED = {"temperature": 1, "top_k": 50}
 DRY = {"dry_multiplier": 0.8}
 PIECES = {"\n": [9, 10], ":": [11], '"': [12], "*": [13], "cat": [20], " cat": [21], "é": [30, 31]}
+PIECES |= {"<think>": [40], "</think>": [41]}
+MARKERS = {"thinking_start_ids": [40], "thinking_end_ids": [41]}
+UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0}
 
 
 def tokenize(text):
@@ -49,15 +52,45 @@ READ = [
     (hf, {"sequence_bias": [[[1], 9.0], [[1], 2.0], [[3, 4], 0.0]]}, {"logit_bias": {1: 2}}),
     (hf, {"sequence_bias": {(3, 4): -math.inf}}, {"bad_words_ids": [[3, 4]]}),
     (hf, {"guidance_scale": 1.5}, {"guidance_scale": 1.5}),
+    (hf, {"sequence_bias": [[[1, 2], 3.0]]}, {"sequence_bias": [([1, 2], 3)]}),
+    (hf, {"begin_suppress_tokens": [220]}, {"begin_suppress_ids": [220]}),
+    (hf, {"forced_bos_token_id": 0}, {"forced_ids": {0: 0}}),
+    (hf, {"forced_decoder_ids": [[1, None], [2, 7]]}, {"forced_ids": {1: 7}}),
+    (hf, {"forced_eos_token_id": 2, "max_new_tokens": 5, "max_length": 9}, {"forced_ids": {4: 2}}),
+    (
+        hf,
+        {"forced_eos_token_id": 2, "max_length": 9, "min_length": 4, "decoder_start_token_id": 0},
+        {"forced_ids": {7: 2}, "min_tokens": 3},
+    ),
+    (openai, {"logit_bias": [], "bad_words": "", "stop_token_ids": {}, "repetition_detection": []}, {}),
+    (openai, {"repetition_penalty": 1.1, "repeat_penalty": 1.1, "rep_pen": 1}, {"repetition_penalty": 1.1}),
+    (openai, {"repetition_penalty": 1, "repeat_penalty": 1.1}, {"repetition_penalty": 1.1}),
+    (openai, {"repeat_last_n": 32, "rep_pen_range": 32}, {"penalty_window": 32}),
+    (openai, {"Top-K": 3, "minP": 0.1}, {"top_k": 3, "min_p": 0.1}),
+    (openai, {"top_h": 0.4, "min_keep": 2}, {"top_h": 0.4, "min_keep": 2}),
+    (openai, {"dynatemp_low": 0.5, "dynatemp_high": 1}, {"temperature": 0.75, "dynatemp_range": 0.25}),
+    (openai, {"dynatemp_low": 0.5, "dynatemp_high": 1, "dynamic_temperature": False}, {}),
+    (openai, {"dynatemp_low": 2, "dynatemp_high": 2, "adaptive_target": 0}, {}),
+    (openai, {"mirostat_mode": 2, "mirostat_tau": 4, "top_k": 9}, {"mirostat_tau": 4, "top_k": 9}),
+    (openai, {"adaptive_target": 0.4}, {"adaptive_target": 0.4}),
+    (openai, {**DRY, "dry_sequence_breakers": ["Al:"]}, {**DRY, "dry_breaker_sequences": [list(b"Al:")]}),
+    (openai, {"thinking_token_budget": 64}, {"thinking_budget": 64, **MARKERS}),
+    (openai, {"thinking_token_budget": -1, "repetition_detection": {"max_pattern_size": 0}}, {}),
+    (
+        openai,
+        {"repetition_detection": {"max_pattern_size": 8, "min_pattern_size": 0, "min_count": 4}},
+        {"loop_max_period": 8, "loop_count": 4},
+    ),
+    (openai, {"logprob_token_ids": [4, 2]}, {"logprob_token_ids": [4, 2]}),
     (openai, {"n": 2, "stop": ["\n"], "max_tokens": 5, "seed": None, "logit_bias": {}, "mirostat": 0}, {}),
     (openai, {"seed": -1, "logprobs": False, "top_logprobs": 0, "top_n_sigma": -1}, {}),
     (openai, {"logprobs": True}, {"logprobs": 0}),
     (openai, {"logprobs": 0}, {"logprobs": 0}),
     (openai, {"logprobs": 1}, {"logprobs": 1}),
     (openai, {"logit_bias": {"7": -100, "cat": 2}}, {"logit_bias": {7: -100, 20: 2}}),
-    (openai, {"bad_words": [" cat", "é"]}, {"bad_words_ids": [[20], [21], [30, 31]]}),
+    (openai, {"bad_words": [" cat", "é"]}, {"bad_words_ids": [[20], [21], [30, 31], [32, 195, 169]]}),
     (llama, {"seed": 4294967295, "top_n_sigma": -1, "min_keep": 0, "n_probs": 0, "logprobs": 0}, {}),
-    (llama, {"mirostat": 0, "mirostat_tau": 5, "adaptive_target": -1, "tfs_z": 0.9, "grammar": "x"}, {}),
+    (llama, {"mirostat": 0, "mirostat_tau": 5, "adaptive_target": -1, "tfs_z": 1, "grammar": "x"}, {}),
     (llama, {"temperature": -1}, {"temperature": 0}),
     (llama, {"top_k": -5, "top_p": 2, "min_p": -1, "typical_p": 2}, {"top_k": 0, "top_p": 1, "min_p": 0}),
     (llama, {"repeat_last_n": -1, "dry_penalty_last_n": -1}, {"penalty_window": None, "dry_window": None}),
@@ -78,6 +111,60 @@ READ = [
         {"order": ["temperature", "min_p"], "top_k": 0, "top_p": 1},
     ),
     (llama, {"samplers": []}, {"order": [], "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}),
+    (llama, {"top_k": 12.5, "repeat_last_n": 8.9}, {"top_k": 12, "penalty_window": 8}),
+    (llama, {"repetition_penalty": 1.2}, {"repetition_penalty": 1.2}),
+    (
+        llama,
+        {"samplers": "top_k;top_p;temperature"},
+        {"order": ["top_k", "top_p", "temperature"], "min_p": 0},
+    ),
+    (llama, {"samplers": "temperature"}, {"order": ["temperature"], **UNFILTERED}),
+    (llama, {"samplers": "typ"}, {"order": ["temperature", "typical_p", "top_p"], "top_k": 0, "min_p": 0}),
+    (
+        llama,
+        {"samplers": ["typical_p", "temperature"], "typical_p": 0.5},
+        {"order": ["typical_p", "temperature"], "typical_p": 0.5, **UNFILTERED},
+    ),
+    (
+        llama,
+        {"mirostat": 2, "repeat_penalty": 2, "dynatemp_range": 0.2, "logit_bias": [[3, 1]], **DRY},
+        {"mirostat_tau": 5, "logit_bias": {3: 1}, **UNFILTERED},
+    ),
+    (
+        llama,
+        {"mirostat": 2, "mirostat_tau": 3, "mirostat_eta": 0.2, "adaptive_target": 0.5, "samplers": "a"},
+        {"mirostat_tau": 3, "mirostat_eta": 0.2, **UNFILTERED},
+    ),
+    (llama, {"adaptive_target": 0.5}, {}),
+    (llama, {"adaptive_target": 0, "samplers": "skypmxta"}, {"adaptive_target": 0}),
+    (
+        llama,
+        {"adaptive_target": 2, "adaptive_decay": 0.5, "samplers": "askypmxt"},
+        {"adaptive_target": 1, "adaptive_decay": 0.5},
+    ),
+    (
+        llama,
+        {**DRY, "dry_sequence_breakers": '["é", ":"]'},
+        {**DRY, "dry_breaker_ids": [11], "dry_breaker_sequences": [[30, 31]]},
+    ),
+    (llama, {"reasoning_budget_tokens": -1, "reasoning_budget_message": "x"}, {}),
+    (llama, {"thinking_budget_tokens": 0}, {"thinking_budget": 0, **MARKERS}),
+    (
+        llama,
+        {
+            "reasoning_budget_tokens": 9,
+            "reasoning_budget_start_tag": "é",
+            "reasoning_budget_end_tags": ["cat"],
+            "reasoning_budget_message": ":",
+        },
+        {
+            "thinking_budget": 9,
+            "thinking_start_ids": [30, 31],
+            "thinking_end_ids": [20],
+            "thinking_closing_ids": [11, 20],
+        },
+    ),
+    (ollama, {"options": {"top_k": 12.5, "seed": 3.7, "typical_p": 0}}, {"top_k": 12, "seed": 3}),
     (ollama, {"options": None, "temperature": 0, "top_logprobs": 3}, {}),
     (ollama, {"options": {"seed": -1, "num_ctx": 8192, "mirostat": 2, "tfs_z": 0.9, "stop": ["a"]}}, {}),
     (ollama, {"options": {"seed": 0, "repeat_last_n": -1}}, {"seed": 0, "penalty_window": None}),
@@ -94,11 +181,12 @@ REFUSED = [
     (hf, {"min_length": 56}),
     (hf, {"min_new_tokens": -1}),
     (hf, {"eos_token_id": "</s>"}),
-    (hf, {"forced_bos_token_id": 0}),
-    (hf, {"begin_suppress_tokens": [220]}),
+    (hf, {"forced_eos_token_id": 2}),
+    (hf, {"forced_eos_token_id": 2, "max_length": 20}),
+    (hf, {"forced_eos_token_id": [2, 3], "max_new_tokens": 20}),
+    (hf, {"forced_decoder_ids": [[0, 5]]}),
     (hf, {"encoder_repetition_penalty": 1.2}),
     (hf, {"watermarking_config": {"bias": 2}}),
-    (hf, {"sequence_bias": [[[1, 2], 3.0]]}),
     (hf, {"guidance_scale": 2, "repetition_penalty": 1.1}),
     (openai, {"temperature": -1}),
     (openai, {"top_p": 1.5}),
@@ -108,11 +196,22 @@ REFUSED = [
     (openai, {"logit_bias": {"-1": 1}}),
     (openai, {"bad_words": ["cat"]}),
     (openai, {"use_beam_search": True}),
-    (openai, {"mirostat": 2}),
-    (openai, {"repeat_penalty": 1.1}),
-    (llama, {"mirostat": 2}),
-    (llama, {"adaptive_target": 0}),
-    (llama, {"adaptive_target": 0.5, "samplers": "ma"}),
+    (openai, {"mirostat": 1}),
+    (openai, {"adaptive_target": 0.5, "mirostat_mode": 2}),
+    (openai, {"thinking_token_budget": 100}),
+    (openai, {"thinking_token_budget": -2}),
+    (openai, {"repetition_detection": {"max_pattern_size": 3}}),
+    (openai, {"repetition_detection": {"max_pattern_size": 257, "min_count": 2}}),
+    (openai, {"repetition_detection": {"max_pattern_size": 3, "min_pattern_size": 4, "min_count": 2}}),
+    (openai, {"repetition_detection": {"max_period": 3}}),
+    (openai, {"logprob_token_ids": list(range(257))}),
+    (openai, {"dynatemp_low": 0.5}),
+    (openai, {"dynatemp_low": 1.5, "dynatemp_high": 0.5}),
+    (openai, {"dynatemp_range": 0.1, "dynatemp_low": 0.5, "dynatemp_high": 1.5}),
+    (openai, {"rep_pen_range": 128, "repeat_last_n": 64}),
+    (llama, {"mirostat": 1}),
+    (llama, {"mirostat_tau": -1, "mirostat": 2}),
+    (llama, {"tfs_z": 0.9}),
     (llama, {"repeat_penalty": 0}),
     (llama, {"repeat_last_n": -2}),
     (llama, {"n_probs": 1000}),
@@ -153,7 +252,7 @@ def test_dry_breakers_need_a_tokenizer_only_when_nothing_else_gives_their_ids():
     assert llama({**DRY, "dry_sequence_breakers": []}).dry_multiplier == 0.8
     for body in (DRY, {**DRY, **usual}):
         assert llama(body, defaults=Params(dry_breaker_ids=[5, 6])).dry_breaker_ids == (5, 6)
-    for breaker in ("User:", "é", "\ud800"):
+    for breaker in ("x" * 257, -1, "\ud800"):
         body = {**DRY, "dry_sequence_breakers": [breaker]}
         assert refused_name(llama, body, tokenize=tokenize) == "dry_sequence_breakers"
 
@@ -284,6 +383,6 @@ def test_any_json_under_any_key_is_read_or_refused_by_a_key(read, value):
             return error.name
 
     assert outcome(value) == (Params if isinstance(value, dict) else "settings")
-    context = {**SAMPLE, **DRY} if read is not openai else {}
+    context = DRY if read is llama else SAMPLE if read is hf else {}
     for key in KEYS:
         assert outcome({**context, "options": {key: value}, key: value}) in (Params, key)

@@ -1,0 +1,68 @@
+"""How a program's reader is declared, and what happens around every one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ..errors import ParameterError
+from ..rules.settings import Settings
+from .keys import SETTINGS, Setting, setting_of
+from .request import NEUTRAL, Request, mapping
+from .text import Text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    name: str  # as `source=` and `--from` take it
+    program: str
+    defaults: Mapping[str, Any]  # our fields, for what its settings leave out
+    read: Callable[[Request], Settings]
+    keys: str  # the program's own sampling keys that `read` takes; their other spellings come with them
+    borrowed: str = ""  # other programs' keys that `read` takes too
+    refused: str = ""  # its own that `read` does not take
+    ignored: str = ""  # keys that the program itself is known to pass over
+    others: str = ""  # its keys that are the caller's job
+    marks: str = ""  # a JSON file is this program's only if it has one of these
+    nests: str = ""  # keys that hold the settings, which `unwrap` takes out
+    unwrap: Callable[[Any], Mapping[Any, Any]] = lambda settings: settings
+
+    @cached_property
+    def spellings(self) -> dict[str, str]:
+        """For each row of the table that `read` takes, the key to recommend."""
+        rows = ((setting_of(key), key) for key in reversed(f"{self.keys} {self.borrowed}".split()))
+        return {setting.name: key for setting, key in rows if setting}
+
+
+class Reading(NamedTuple):
+    params: Any
+    unknown: list[Any]  # keys that are in no row of the table
+    idle: dict[str, str]  # keys that are on, and why their own program passes over them
+
+
+def read(source: Source, document: object, base: Settings, text: Text) -> Reading:
+    request = Request(mapping("settings", source.unwrap(document)), base, text)
+    ignored = source.ignored.split()
+    for name in [name for name in request.settings if request.spelled[name] in ignored]:
+        request.pass_over(name, f"{source.program} ignores it")
+        del request.settings[name]
+    try:
+        params = source.read(request)
+        for name in request.settings:
+            if name not in source.spellings and name not in request.settled and request.is_on(name):
+                _refuse_unless_idle(source, SETTINGS[name], params)
+    except ParameterError as error:
+        key = request.spelled.get(error.name, error.name)
+        raise ParameterError(key, str(error).replace(error.name, key, 1)) from None
+    return Reading(params, request.unknown, request.idle)
+
+
+def _refuse_unless_idle(source: Source, setting: Setting, params: Settings) -> None:
+    if setting.needs and all(getattr(params, field) == getattr(NEUTRAL, field) for field in setting.needs):
+        return
+    keys = [key for name, key in source.spellings.items() if SETTINGS[name].what == setting.what]
+    if keys and not setting.remedy:
+        rest = f"the reader for {source.program} takes as {' or '.join(reversed(keys))}"
+    else:
+        rest = f"the reader for {source.program} cannot honour; {setting.remedy or 'leave it out'}"
+    raise ParameterError(setting.name, f"{setting.name} asks for {setting.what}, which {rest}")
