@@ -4,19 +4,21 @@ import argparse
 import importlib.util
 import secrets
 import sys
-from functools import partial
 from typing import Any
 
 from ..engine.dispatch import get_device
 from ..errors import GpuSampleError, ParameterError
 from ..inputs import values
 from ..params import SamplingParams
+from ..vocabulary import Vocabulary
+from ..vocabulary.texts import MAX_BREAKERS, MAX_WORDS, checked_texts
 from . import options
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = "Explain how a rainbow forms."
 # For what a model's generation config leaves out. Small models ramble at a temperature of 1.
 _FALLBACK = SamplingParams(temperature=0.7, top_k=50, top_p=0.9)
+_USUAL_BREAKERS = ("\n", ":", '"', "*")  # llama.cpp's
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
     parser.add_argument(
         "--model-device", metavar="DEVICE", help="where PyTorch runs the model (default: cuda, else cpu)"
+    )
+    text = parser.add_argument_group("settings as text", "Each takes several, so put the prompt first.")
+    many: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "TEXT"}
+    text.add_argument("--banned-strings", **many, default=[], help="never written, in any letter case")
+    text.add_argument("--bad-words", **many, default=[], help="their usual tokens are banned")
+    text.add_argument(
+        "--dry-breakers", **many | {"nargs": "*"}, help='where DRY ends a repeat (given bare: newline : " *)'
+    )
+    text.add_argument(
+        "--thinking-markers", nargs=2, metavar=("START", "END"), help="default: <think> </think>"
     )
     options.add_options(parser)
 
@@ -70,16 +82,37 @@ def _encode(args: argparse.Namespace, model: Any, tokenizer: Any) -> Any:
 
 def _check(args: argparse.Namespace) -> None:
     values.integer("--max-tokens", args.max_tokens, 1)
-    SamplingParams(**options.given_flags(args))
+    options.check_flags(args)
+    checked_texts("--banned-strings", args.banned_strings, MAX_WORDS)
+    checked_texts("--bad-words", args.bad_words, MAX_WORDS)
+    checked_texts("--dry-breakers", args.dry_breakers or (), MAX_BREAKERS)
+    checked_texts("--thinking-markers", args.thinking_markers or (), 2)
     if not args.prompt:
         raise ParameterError("prompt", "the prompt is empty")
     if any("\ud800" <= character <= "\udfff" for character in args.prompt):
         raise ParameterError("prompt", f"the prompt is not valid {sys.getfilesystemencoding()}")
 
 
+def _params(args: argparse.Namespace, config: Any, model: Any, vocabulary: Vocabulary) -> SamplingParams:
+    """The model's settings, then the config's, then the flags'."""
+    settings = model.generation_config.to_diff_dict() | {"do_sample": True}
+    defaults = SamplingParams.from_hf(settings, defaults=_FALLBACK)
+    if args.thinking_markers:
+        args.thinking_start_ids, args.thinking_end_ids = map(vocabulary.encode, args.thinking_markers)
+    params = options.params_from(args, config, defaults, vocabulary=vocabulary)
+    changes: dict[str, Any] = {"bad_words_ids": (*params.bad_words_ids, *vocabulary.bad_words(args.bad_words))}
+    if args.dry_breakers is not None:
+        changes |= vocabulary.dry_breakers(args.dry_breakers or _USUAL_BREAKERS)
+    if params.seed is None:
+        changes["seed"] = secrets.randbits(32)  # picked here, so that it can be printed
+    return params.replace(**changes)
+
+
 def run(args: argparse.Namespace) -> int:
     _check(args)
     config = options.read_config(args)
+    if config and isinstance(config.get("banned_strings"), list):  # no parameter, so no reader takes it
+        args.banned_strings = [*args.banned_strings, *config.pop("banned_strings")]
     device = get_device(args.backend)
     model, tokenizer = _load(args.model, args.model_device)
 
@@ -87,12 +120,7 @@ def run(args: argparse.Namespace) -> int:
 
     from ..integrations.transformers import generate
 
-    settings = model.generation_config.to_diff_dict() | {"do_sample": True}
-    defaults = SamplingParams.from_hf(settings, defaults=_FALLBACK)
-    params = options.params_from(args, config, defaults, partial(tokenizer.encode, add_special_tokens=False))
-    if params.seed is None:
-        params = params.replace(seed=secrets.randbits(32))  # picked here, so that it can be printed
-
+    params = _params(args, config, model, Vocabulary.from_tokenizer(tokenizer))
     inputs = _encode(args, model, tokenizer)
     output = generate(
         model,
@@ -102,6 +130,8 @@ def run(args: argparse.Namespace) -> int:
         graph=None if model.device.type == "cuda" else False,  # only there is its absence worth a line
         vocab_size=min(len(tokenizer), model.config.get_text_config().vocab_size),
         max_new_tokens=args.max_tokens,
+        banned_strings=args.banned_strings,
+        tokenizer=tokenizer,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         **inputs,
     )

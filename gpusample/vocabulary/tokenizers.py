@@ -1,5 +1,6 @@
 """What each library's tokenizer says about its tokens. None of the libraries is imported for this."""
 
+import copy
 import ctypes
 import re
 import sys
@@ -59,11 +60,12 @@ class _Tokenizers:
         return int(self._tokenizer.get_vocab_size(False)) + len(self._tokenizer.get_added_tokens_decoder())
 
     def encode(self, text: str) -> Sequence[int]:
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        parts = (encoding, *encoding.overflowing)  # it may be set to truncate and to pad
-        return [
-            token for part in parts for token, real in zip(part.ids, part.attention_mask, strict=True) if real
-        ]
+        tokenizer = self._tokenizer
+        if tokenizer.truncation or tokenizer.padding:
+            tokenizer = self._tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+        return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
     def pieces(self) -> tuple[list[bytes], Collection[int]]:
         tokenizer = self._tokenizer
