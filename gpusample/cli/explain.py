@@ -1,20 +1,21 @@
 """`gpusample explain`."""
 
 import argparse
-import secrets
 import sys
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ..errors import ParameterError
+from ..explainer import explain
 from ..explaining.explanation import require_matplotlib
-from ..params import SamplingParams
-from ..sampler import Sampler
+from ..vocabulary import Vocabulary
 from . import generate, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those of `generate`, so that one command line serves both."""
     generate.add_arguments(parser)
+    parser.set_defaults(max_tokens=1)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="saves the picture: .png, .svg, .pdf, ...")
 
 
@@ -28,27 +29,34 @@ def _check_plot(path: Path) -> None:
         raise ParameterError("plot", f"--plot: there is no folder {path.parent}")
 
 
+def _check_one_step(args: argparse.Namespace, config: dict[str, Any] | None) -> None:
+    if args.banned_strings or (config or {}).get("banned_strings"):
+        raise ParameterError(
+            "banned_strings", "banned_strings act on later steps, and explain runs one; try --bad-words"
+        )
+    if name := next((name for name in ("logprobs", "logprob_token_ids") if name in args), None):
+        raise ParameterError(name, f"explain shows probabilities, and does not take {name}")
+
+
 def run(args: argparse.Namespace) -> int:
     generate._check(args)
+    config = options.read_config(args)
+    _check_one_step(args, config)
     if args.plot:
         _check_plot(args.plot)
-    config = options.read_config(args)
     model, tokenizer = generate._load(args.model, args.model_device)
 
     import torch
 
-    settings = model.generation_config.to_diff_dict() | {"do_sample": True}
-    defaults = SamplingParams.from_hf(settings, defaults=generate._FALLBACK)
-    params = options.params_from(args, config, defaults, partial(tokenizer.encode, add_special_tokens=False))
-    if params.seed is None:
-        params = params.replace(seed=secrets.randbits(32))
+    vocabulary = Vocabulary.from_tokenizer(tokenizer)
+    params = generate._params(args, config, model, vocabulary)
     inputs = generate._encode(args, model, tokenizer)
     with torch.inference_mode():
         logits = model(**inputs).logits[0, -1]
-    with Sampler(min(len(tokenizer), len(logits)), backend="cpu") as sampler:
-        explanation = sampler.add(params, inputs["input_ids"][0]).explain(logits)
+    size = min(len(tokenizer), len(logits))
+    explanation = explain(logits, params, prompt=inputs["input_ids"][0], vocab_size=size)
     encoding = sys.stdout.encoding
-    print(explanation.table(tokenizer).encode(encoding, "backslashreplace").decode(encoding))
+    print(explanation.table(vocabulary).encode(encoding, "backslashreplace").decode(encoding))
     if args.plot:
-        explanation.plot(tokenizer).savefig(args.plot)
+        explanation.plot(vocabulary).savefig(args.plot)
     return 0

@@ -128,6 +128,8 @@ def test_without_matplotlib_only_the_picture_is_missing(monkeypatch, capsys):
         (["Hi", "--plot", "step.txt"], "--plot"),
         (["Hi", "--plot", "absent/step.png"], "absent"),
         (["Hi", "--top-p", "2"], "top_p"),
+        (["Hi", "--banned-strings", "a"], "banned_strings"),
+        (["Hi", "--logprobs", "0"], "logprobs"),
         ([""], "prompt"),
     ],
 )
@@ -165,12 +167,14 @@ def test_the_command_explains_the_first_token_of_generate(form, capsys, tmp_path
 
 @pytest.mark.long
 @pytest.mark.model
-def test_the_command_writes_to_a_terminal_that_has_only_ascii():
+def test_the_command_takes_words_and_writes_to_an_ascii_terminal():
     (token,) = (
         pytest.importorskip("transformers").AutoTokenizer.from_pretrained(require_model(SMOLLM2)).encode("é")
     )
-    command = [sys.executable, "-m", "gpusample", "explain", "Hi", "--forced-ids", f"0={token}"]
+    command = [sys.executable, "-m", "gpusample", "explain", "Hi", "--logit-bias", f"{token}=99"]
+    command += ["--bad-words", "Hello"]
     done = subprocess.run(
         command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}, check=True
     )
+    assert re.search(rb"dropped by bad_words_ids +'Hello'", done.stdout)
     assert done.stdout.startswith(rb"Token %d '\xe9' " % token)

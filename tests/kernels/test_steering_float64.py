@@ -81,6 +81,7 @@ def test_each_rule_over_a_sequence(case, masked):
     assert follow(P(**rule, **others, seed=3), rows, masks) != follow(P(**others, seed=3), rows, masks)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "settings",
     [
