@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import math
+import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
+from .errors import ParameterError
 from .inputs import values
+from .presets import files
 from .presets import source as readers
 from .presets.sources import SOURCES, doubts
 from .presets.text import Text, Tokenize
@@ -122,12 +126,59 @@ class SamplingParams(Settings):
         """Reads the body of an Ollama chat or generate request, whose settings are under `options`."""
         return _checked(_read("ollama", settings, defaults, Text(vocabulary, tokenize)), strict)
 
+    @staticmethod
+    def from_file(
+        path: str | os.PathLike[str],
+        *,
+        defaults: SamplingParams | None = None,
+        tokenize: Tokenize | None = None,
+        vocabulary: Vocabulary | None = None,
+        source: str | None = None,
+        strict: bool = False,
+    ) -> SamplingParams:
+        """Reads a preset, a Modelfile, a generation config, a request body, or `to_dict`'s output.
 
-def _read(source: str, settings: object, defaults: object, text: Text) -> readers.Reading:
-    base = SamplingParams(**SOURCES[source].defaults) if defaults is None else defaults
-    if not isinstance(base, SamplingParams):
-        raise values.refusal("defaults", "a SamplingParams", base)
-    return readers.read(SOURCES[source], settings, base, text)
+        `source` names the program. Without it the file's keys decide; docs/settings.md says how.
+        """
+        file, text = files.checked_path(path), Text(vocabulary, tokenize)
+        if source is not None:
+            values.choice("source", source, files.NAMES)
+        document = files.load(file, source)
+        with files.naming(file):
+            return _checked(read_document(file, document, source, lambda _: defaults, text), strict)
+
+
+def read_document(
+    path: Path,
+    document: Mapping[Any, Any],
+    source: str | None,
+    defaults_for: Callable[[str], SamplingParams | None],
+    text: Text,
+) -> readers.Reading:
+    """A loaded file as its `source` reads it, or as every program that it could be from does."""
+    names = [source] if source else files.candidates(path, document)
+    outcomes: list[readers.Reading | ParameterError] = []
+    for name in names:
+        try:
+            outcomes.append(_read(name, document, defaults_for(name), text, unquote=True))
+        except ParameterError as error:
+            outcomes.append(error)
+    if len({each.name if isinstance(each, ParameterError) else each.params for each in outcomes}) > 1:
+        listed = f"{', '.join(names[:-1])} and {names[-1]}"
+        raise ParameterError("source", f"{listed} would read it differently; {files.PASS_SOURCE}")
+    if isinstance(outcomes[0], ParameterError):
+        raise outcomes[0]
+    return outcomes[0]
+
+
+def _read(source: str, settings: Any, defaults: object, text: Text, unquote: bool = False) -> readers.Reading:
+    if not isinstance(defaults, SamplingParams | None):
+        raise values.refusal("defaults", "a SamplingParams", defaults)
+    if source == files.OWN:
+        fields = (defaults or SamplingParams()).to_dict() | settings
+        return readers.Reading(SamplingParams.from_dict(fields), [], {})
+    base = defaults or SamplingParams(**SOURCES[source].defaults)
+    return readers.read(SOURCES[source], settings, base, text, unquote=unquote)
 
 
 def _checked(reading: readers.Reading, strict: object) -> SamplingParams:

@@ -2,23 +2,31 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from ..engine.runtime import PLANS
 from ..errors import ParameterError
-from ..params import SamplingParams
-from ..presets.text import Tokenize
+from ..params import SamplingParams, read_document
+from ..presets import files
+from ..presets.ollama import Modelfile
+from ..presets.sources import SOURCES, doubts
+from ..presets.text import NEEDS_VOCABULARY, Text, Tokenize
+from ..presets.topics import NEEDS_END_TOKENS, usual_marker
 from ..rules.declared import FIELDS
 from ..rules.own_stages.programs import OwnStage
 from ..vocabulary import Vocabulary
 
-_PRESETS = {
-    "hf": SamplingParams.from_hf,
-    "openai": SamplingParams.from_openai,
-    "llama-cpp": SamplingParams.from_llama_cpp,
-    "ollama": SamplingParams.from_ollama,
+# A preset is a whole sampler: what it leaves out is its program's default, not the model's.
+_WHOLE = ("sillytavern", "webui", "koboldcpp", "lm-studio")
+_OF_THE_MODEL = ("stop_token_ids", "bad_words_ids", "begin_suppress_ids", "forced_ids")
+_MARKERS = ("thinking_start_ids", "thinking_end_ids")
+_IN_FLAGS = {
+    NEEDS_VOCABULARY: "add --tokenizer FILE",
+    files.PASS_SOURCE: "add --from PROGRAM",
+    NEEDS_END_TOKENS: "add --stop-token-ids",
 }
 
 
@@ -81,9 +89,14 @@ def _flag_keywords(hint: Any) -> dict[str, Any]:
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", help="cuda, vulkan or cpu, with an optional :index (default: the best)")
     parser.add_argument("--plan", choices=PLANS, default="auto", help="changes only the time")
-    parser.add_argument("--config", type=Path, metavar="FILE", help="sampling settings, as JSON")
     parser.add_argument(
-        "--from", dest="source", choices=_PRESETS, help="whose settings FILE holds (default: gpusample's own)"
+        "--config", type=Path, metavar="FILE", help="a preset, Modelfile, generation config or request"
+    )
+    parser.add_argument(
+        "--from",
+        dest="source",
+        choices=files.NAMES,
+        help="whose settings FILE holds (default: its keys decide)",
     )
     group = parser.add_argument_group("sampling", "The fields of SamplingParams. They override --config.")
     for name, field in FIELDS.items():
@@ -96,20 +109,18 @@ def given_flags(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in FIELDS if name in args}
 
 
+def check_flags(args: argparse.Namespace) -> None:
+    """Each value alone, before a model loads. A config or the model may supply what goes with it."""
+    for name, value in given_flags(args).items():
+        FIELDS[name].check(name, value)
+
+
 def read_config(args: argparse.Namespace) -> dict[str, Any] | None:
     if args.config is None:
         if args.source:
             raise ParameterError("config", f"--from {args.source} needs --config FILE")
         return None
-    try:
-        config = json.loads(args.config.read_bytes())
-    except OSError as error:
-        raise ParameterError("config", f"cannot read {args.config}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise ParameterError("config", f"{args.config} is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise ParameterError("config", f"{args.config} must hold one JSON object of settings")
-    return config
+    return files.load(args.config, args.source)
 
 
 def params_from(
@@ -120,16 +131,40 @@ def params_from(
     vocabulary: Vocabulary | None = None,
 ) -> SamplingParams:
     """The flags, over the config, over the defaults."""
-    params = defaults or SamplingParams()
+    flags, text = given_flags(args), Text(vocabulary, tokenize)
     try:
-        if config is not None and args.source:
-            params = _PRESETS[args.source](
-                config, defaults=defaults, tokenize=tokenize, vocabulary=vocabulary
-            )
-        elif config is not None:
-            params = SamplingParams.from_dict(params.to_dict() | config)
+        params = defaults or SamplingParams()
+        if config is not None:
+            with files.naming(args.config):
+                params = _from_config(args, config, defaults, text)
+        if flags.get("thinking_budget") is not None and (vocabulary is not None or tokenize):
+            missing = (name for name in _MARKERS if name not in flags and not getattr(params, name))
+            flags |= {name: usual_marker(text, name) for name in missing}
     except ParameterError as error:
-        foreign = not args.source and error.name not in params.to_dict()
-        hint = f"; for another program's settings add --from {'|'.join(_PRESETS)}" if foreign else ""
-        raise ParameterError(error.name, f"{args.config}: {error}{hint}") from None
-    return params.replace(**given_flags(args))
+        message = str(error)
+        for argument, flag in _IN_FLAGS.items():
+            message = message.removesuffix(argument) + flag if message.endswith(argument) else message
+        raise ParameterError(error.name, message) from None
+    return params.replace(**flags)
+
+
+def _from_config(
+    args: argparse.Namespace, config: dict[str, Any], defaults: SamplingParams | None, text: Text
+) -> SamplingParams:
+    # The config may need these to say what it means.
+    needed = {name: getattr(args, name) for name in ("stop_token_ids", *_MARKERS) if name in args}
+
+    def defaults_for(source: str) -> SamplingParams:
+        own = SamplingParams(**SOURCES[source].defaults) if source in SOURCES else SamplingParams()
+        if defaults and (source in _WHOLE or isinstance(config, Modelfile)):
+            own = own.replace(**{name: getattr(defaults, name) for name in (*_OF_THE_MODEL, *_MARKERS)})
+        elif defaults:
+            own = defaults
+        return own.replace(**needed)
+
+    source = args.source or (files.OWN if files.is_plainly_own(args.config, config) else None)
+    reading = read_document(args.config, config, source, defaults_for, text)
+    for doubt in doubts(reading):
+        print(f"gpusample: warning: {args.config}: {doubt}", file=sys.stderr)
+    params: SamplingParams = reading.params
+    return params

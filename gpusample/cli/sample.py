@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from ..engine.dispatch import get_device
-from ..errors import ParameterError
+from ..errors import GpuSampleError, ParameterError
 from ..params import SamplingParams
 from ..result import Result, Status
 from ..stateless import sample
+from ..vocabulary import Vocabulary
 from . import options
 
 
@@ -24,7 +25,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--position", type=int, default=0, help="the step whose noise is used (default: 0)")
     parser.add_argument("--vocab-size", type=int, help="the columns that are tokens (default: all)")
     parser.add_argument("--vocab-start", type=int, default=0, help="the id of column 0 (default: 0)")
+    parser.add_argument(
+        "--tokenizer", type=Path, metavar="FILE", help="a tokenizer.json, for text in --config"
+    )
     options.add_options(parser)
+
+
+def _read_vocabulary(path: Path | None) -> Vocabulary | None:
+    if path is None:
+        return None
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise GpuSampleError("--tokenizer needs the tokenizers package: pip install tokenizers") from None
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # it raises no narrower kind
+        raise ParameterError("tokenizer", f"cannot read {path} as a tokenizer.json: {error}") from None
+    return Vocabulary.from_tokenizer(tokenizer)
 
 
 def _read_array(name: str, path: Path | None) -> Any:
@@ -55,13 +73,16 @@ def _report(result: Result, params: SamplingParams) -> dict[str, Any]:
         report["ranks"] = result.ranks.tolist()
         report["top_ids"] = result.top_ids.tolist()
         report["top_logprobs"] = [_strict(row) for row in result.top_logprobs.tolist()]
+    if result.id_logprobs is not None:
+        report["id_logprobs"] = [_strict(row) for row in result.id_logprobs.tolist()]
     neutral = SamplingParams().to_dict()
     report["params"] = {name: value for name, value in params.to_dict().items() if value != neutral[name]}
     return report
 
 
 def run(args: argparse.Namespace) -> int:
-    params = options.params_from(args, options.read_config(args))
+    config = options.read_config(args)
+    params = options.params_from(args, config, vocabulary=_read_vocabulary(args.tokenizer))
     arrays = {name: _read_array(name, getattr(args, name)) for name in ("logits", "mask", "unconditional")}
     device = get_device(args.backend)
     result = sample(

@@ -7,21 +7,21 @@ from ..inputs import values
 from ..rules.settings import Settings
 from . import orders, topics
 from .keys import PENALTIES
-from .request import Request, mapping, member
+from .request import Request, inside, mapping, member
 from .source import Source
 
 
 def _unwrap(document: object) -> dict[Any, Any]:
     body = mapping("settings", document)
     nested = member(body, "gendefaults")
-    if nested is None:
-        return {} if "model_param" in body else body  # the launch options are all the caller's job
+    if nested is None:  # a request, or launch options alone, which are the caller's job
+        return inside("gendefaults", {}, body) if "model_param" in body else body
     if isinstance(nested, str):
         try:
             nested = json.loads(nested or "{}")
         except (ValueError, RecursionError):
             raise values.refusal("gendefaults", "an object, or its JSON", nested) from None
-    return mapping("gendefaults", nested)
+    return inside("gendefaults", nested, body)
 
 
 def _read(request: Request) -> Settings:
@@ -78,7 +78,8 @@ SOURCE = Source(
     borrowed="dynamic_temperature dynatemp_low dynatemp_high stop_token_ids",
     refused="tfs top_a smoothing_factor rep_pen_slope banned_tokens banned_strings guidance_scale",
     others="""prompt memory negative_prompt images audio max_length max_context_length stop_sequence trim_stop
-        grammar grammar_retain_state genkey render_special smoothing_curve quiet use_default_badwordsids""",
-    nests="gendefaults model_param",
+        grammar grammar_retain_state genkey render_special smoothing_curve quiet use_default_badwordsids
+        gendefaults model_param contextsize gpulayers""",
+    nests="gendefaults",
     unwrap=_unwrap,
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..rules.settings import Settings
 from . import orders, topics
-from .request import Request, mapping, member
+from .request import Request, inside, mapping, member
 from .source import Source
 from .topics import DEFAULT_BREAKERS
 
@@ -20,7 +20,7 @@ def _unwrap(document: object) -> dict[Any, Any]:
     for key in _NESTS.split():
         if (nested := member(body, key)) is not None:
             inner = mapping(key, nested)
-            return mapping(key, inner.get("params", inner))
+            return inside(key, inner.get("params", inner), body)
     return body
 
 

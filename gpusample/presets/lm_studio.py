@@ -8,7 +8,7 @@ from ..inputs import values
 from ..rules.settings import Settings
 from . import llama_cpp, topics
 from .keys import plain, setting_of
-from .request import NEUTRAL, Request, mapping, member
+from .request import NEUTRAL, Request, inside, mapping, member
 from .source import Source
 
 _PREFIX = "llm.prediction."
@@ -17,16 +17,16 @@ _PREFIX = "llm.prediction."
 def _unwrap(document: object) -> dict[Any, Any]:
     preset = mapping("settings", document)
     if (older := member(preset, "inference_params")) is not None:
-        return mapping("inference_params", older)
+        return inside("inference_params", older, preset)
     fields = member(mapping("operation", member(preset, "operation")), "fields")
-    settings = {}
+    settings: dict[str, Any] = {}
     for field in values.items("fields", fields, "objects with a key and a value"):
         if not isinstance(field, Mapping) or not isinstance(key := member(field, "key"), str):
             raise values.refusal("fields", "a list of objects with a key and a value", field)
         key = key.strip()
         key = key[len(_PREFIX) :] if key.lower().startswith(_PREFIX) else key
         settings |= _spread(key, member(field, "value"))
-    return settings
+    return inside("fields", settings, preset)
 
 
 def _spread(key: str, value: Any) -> dict[str, Any]:

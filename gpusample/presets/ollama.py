@@ -11,15 +11,15 @@ from .llama_cpp import ORDER, read_basics
 from .request import Request, mapping, member
 from .source import Source
 
-_INSTRUCTIONS = "from|parameter|template|system|adapter|license|message|requires|renderer|parser|draft"
-_START = re.compile(rf"^[ \t]*(?:{_INSTRUCTIONS})[ \t]", re.IGNORECASE | re.MULTILINE)
+_INSTRUCTIONS = "from|template|system|adapter|license|message|requires|renderer|parser|draft"
+_START = re.compile(rf"^[ \t]*(?:parameter|{_INSTRUCTIONS})[ \t]", re.IGNORECASE | re.MULTILINE)
 # A comment, or an instruction whose value is in three quotes, in one, or the rest of the line.
 _ENTRY = re.compile(
     rf"""\#[^\n]* | (?: (?:parameter[ \t]+(?P<key>\S+) | message[ \t]+\S+ | {_INSTRUCTIONS}) [ \t]+ )
     (?: "{{3}}(?P<long>.*?)"{{3}}[ \t]*$ | (?!"{{3}})"(?P<quoted>.*?)"[ \t]*$ | (?P<bare>[^"\s][^\n]*) )""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL | re.MULTILINE,
 )
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 class _Outside(NamedTuple):
@@ -28,21 +28,32 @@ class _Outside(NamedTuple):
     key: Any
 
 
-def is_modelfile(text: str) -> bool:
-    return bool(_START.search(text))
+def is_modelfile(name: str, text: str) -> bool:
+    """Where JSON is the other possibility."""
+    return not text.lstrip().startswith(("{", "[")) and (
+        "modelfile" in name.lower() or bool(_START.search(text))
+    )
 
 
-def parse_modelfile(text: str) -> dict[str, Any]:
+class Modelfile(dict[str, Any]):
     """Its parameters as a request's options, still as text."""
-    options, at = {}, 0
-    while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        if not (entry := _ENTRY.match(text, at)):
-            line, number = text[at:].partition("\n")[0], text.count("\n", 0, at) + 1
-            raise ValueError(f"line {number} is no whole instruction: {values.brief(line)}")
-        if entry["key"]:
-            options[entry["key"].lower()] = (entry["long"] or entry["quoted"] or entry["bare"] or "").strip()
-        at = entry.end()
-    return {"options": options}
+
+    def __init__(self, text: str) -> None:
+        if not _START.search(text):
+            raise ValueError("it has no instruction")
+        options, at = {}, 0
+        while start := _NOT_SPACE.search(text, at):
+            if not (entry := _ENTRY.match(text, start.start())):
+                line, number = (
+                    text[start.start() :].partition("\n")[0],
+                    text.count("\n", 0, start.start()) + 1,
+                )
+                raise ValueError(f"line {number} is not a whole instruction: {values.brief(line)}")
+            if entry["key"]:
+                value = entry["long"] or entry["quoted"] or entry["bare"] or ""
+                options[entry["key"].lower()] = value.strip()
+            at = entry.end()
+        super().__init__(options=options)
 
 
 def _unwrap(document: object) -> dict[Any, Any]:
@@ -88,7 +99,7 @@ SOURCE = Source(
     others="""model messages prompt suffix system template context images tools format think raw stream
         keep_alive truncate shift stop num_predict num_keep num_ctx num_batch num_gpu num_thread main_gpu
         use_mmap use_mlock numa low_vram f16_kv vocab_only logits_all penalize_newline""",
-    marks="options keep_alive think",
+    marks="options keep_alive",
     nests="options",
     unwrap=_unwrap,
 )

@@ -30,6 +30,11 @@ def member(document: Mapping[Any, Any], key: str) -> Any:
     )
 
 
+def inside(key: str, nested: object, document: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The settings that a document holds under a key, and the sampling keys that stand beside it."""
+    return mapping(key, nested) | {each: value for each, value in document.items() if setting_of(each)}
+
+
 class Request:
     """One source's `settings`, and the `changes` that they make to the `base` parameters."""
 

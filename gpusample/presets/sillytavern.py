@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..errors import ParameterError
 from ..inputs import values
 from ..rules.settings import Settings
 from . import orders, topics
 from .keys import SETTINGS
-from .request import Request, member
+from .request import Request, inside, mapping, member
 from .source import Source
 from .webui import read_numbers
 
@@ -18,6 +19,13 @@ _UNCHANGED = {
     "sampler_priority": (*(step for step in orders.WEBUI if step != "temperature"), "temperature"),
     "sampler_order": tuple(orders.from_numbers()),
 }
+
+
+def _unwrap(document: object) -> dict[Any, Any]:
+    """An export of all its templates holds the preset under a key."""
+    body = mapping("settings", document)
+    nested = member(body, "preset")
+    return inside("preset", nested, body) if isinstance(nested, Mapping) else body
 
 
 def _read(request: Request) -> Settings:
@@ -126,4 +134,6 @@ SOURCE = Source(
         json_schema json_schema_allow_empty stopping_strings send_banned_tokens extensions
         ignore_eos_token_aphrodite spaces_between_special_tokens_aphrodite""",
     marks="temp",
+    nests="preset",
+    unwrap=_unwrap,
 )

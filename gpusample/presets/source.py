@@ -1,5 +1,6 @@
 """How a program's reader is declared, and what happens around every one."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,8 +41,11 @@ class Reading(NamedTuple):
     idle: dict[str, str]  # keys that are on, and why their own program passes over them
 
 
-def read(source: Source, document: object, base: Settings, text: Text) -> Reading:
-    request = Request(mapping("settings", source.unwrap(document)), base, text)
+def read(source: Source, document: object, base: Settings, text: Text, *, unquote: bool = False) -> Reading:
+    settings = mapping("settings", source.unwrap(document))
+    if unquote:
+        settings = {key: _unquoted(key, value) for key, value in settings.items()}
+    request = Request(settings, base, text)
     ignored = source.ignored.split()
     for name in [name for name in request.settings if request.spelled[name] in ignored]:
         request.pass_over(name, f"{source.program} ignores it")
@@ -55,6 +59,18 @@ def read(source: Source, document: object, base: Settings, text: Text) -> Readin
         key = request.spelled.get(error.name, error.name)
         raise ParameterError(key, str(error).replace(error.name, key, 1)) from None
     return Reading(params, request.unknown, request.idle)
+
+
+def _unquoted(key: object, value: object) -> object:
+    """Files have numbers and switches as text: all of a Modelfile's, YAML's 1e-3, and what people quote."""
+    if not (isinstance(value, str) and (setting := setting_of(key))) or setting.text:
+        return value
+    word = value.strip().lower()
+    if word in ("true", "false"):
+        return word == "true"
+    if re.fullmatch(r"[+-]?[0-9]{1,30}", word):
+        return int(word)
+    return float(word) if re.fullmatch(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?", word) else value
 
 
 def _refuse_unless_idle(source: Source, setting: Setting, params: Settings) -> None:

@@ -12,6 +12,7 @@ from .request import Request, mapping
 from .text import Text
 
 DEFAULT_BREAKERS = ("\n", ":", '"', "*")
+NEEDS_END_TOKENS = "name them as stop_token_ids in defaults="
 _THINKING_TAGS = {"thinking_start_ids": "<think>", "thinking_end_ids": "</think>"}
 _LOOP_FIELDS = {
     "max_pattern_size": "loop_max_period",
@@ -182,17 +183,11 @@ def one_or_more_ids(name: str, ids: object) -> tuple[int, ...]:
     return values.token_ids(name, ids if isinstance(ids, Iterable) else [ids])
 
 
-def end_tokens(request: Request, name: str, verb: str) -> tuple[int, ...]:
-    if not request.base.stop_token_ids:
-        raise ParameterError(
-            name, f"{name} {verb} the model's end tokens; name them as stop_token_ids in defaults="
-        )
-    return tuple(request.base.stop_token_ids)
-
-
 def ban_end_tokens(request: Request, name: str) -> None:
     if request.flag(name):
-        request.ban(name, [[token] for token in end_tokens(request, name, "bans")])
+        if not request.base.stop_token_ids:
+            raise ParameterError(name, f"{name} bans the model's end tokens; {NEEDS_END_TOKENS}")
+        request.ban(name, [[token] for token in request.base.stop_token_ids])
 
 
 def read_stop_ids(request: Request) -> None:

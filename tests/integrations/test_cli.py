@@ -207,7 +207,7 @@ def test_a_config_saved_on_windows(sample, encoding):
         pytest.param(b"[" * 100_000, "not valid JSON", id="deep"),
         (b"[1]", "one JSON object"),
         (b'{"top_p": NaN}', "top_p must be"),
-        (b'{"do_sample": true}', "add --from"),
+        (b'{"prompt": "Hi", "top_k": 5}', "add --from"),
     ],
 )
 def test_a_broken_config(cli, rows, content, cause):
