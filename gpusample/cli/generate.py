@@ -18,6 +18,8 @@ _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = "Explain how a rainbow forms."
 # For what a model's generation config leaves out. Small models ramble at a temperature of 1.
 _FALLBACK = SamplingParams(temperature=0.7, top_k=50, top_p=0.9)
+# Where they act depends on the prompt's length, and transformers applies them itself.
+_LEFT_TO_TRANSFORMERS = ("forced_bos_token_id", "forced_eos_token_id", "begin_suppress_tokens")
 _USUAL_BREAKERS = ("\n", ":", '"', "*")  # llama.cpp's
 
 
@@ -96,11 +98,21 @@ def _check(args: argparse.Namespace) -> None:
 def _params(args: argparse.Namespace, config: Any, model: Any, vocabulary: Vocabulary) -> SamplingParams:
     """The model's settings, then the config's, then the flags'."""
     settings = model.generation_config.to_diff_dict() | {"do_sample": True}
+    settings = {name: value for name, value in settings.items() if name not in _LEFT_TO_TRANSFORMERS}
     defaults = SamplingParams.from_hf(settings, defaults=_FALLBACK)
     if args.thinking_markers:
-        args.thinking_start_ids, args.thinking_end_ids = map(vocabulary.encode, args.thinking_markers)
-    params = options.params_from(args, config, defaults, vocabulary=vocabulary)
-    changes: dict[str, Any] = {"bad_words_ids": (*params.bad_words_ids, *vocabulary.bad_words(args.bad_words))}
+        markers = (vocabulary.encode(marker, within=True) for marker in args.thinking_markers)
+        args.thinking_start_ids, args.thinking_end_ids = markers
+    try:
+        params = options.params_from(args, config, defaults, vocabulary=vocabulary)
+    except ParameterError as error:
+        if error.name != "thinking_budget" or "markers" not in str(error):
+            raise
+        message = "a thinking budget needs the model's markers, and it has no token <think> or </think>"
+        raise ParameterError(error.name, f"{message}; add --thinking-markers START END") from None
+    changes: dict[str, Any] = {
+        "bad_words_ids": (*params.bad_words_ids, *vocabulary.bad_words(args.bad_words))
+    }
     if args.dry_breakers is not None:
         changes |= vocabulary.dry_breakers(args.dry_breakers or _USUAL_BREAKERS)
     if params.seed is None:

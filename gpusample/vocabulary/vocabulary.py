@@ -44,16 +44,20 @@ class Vocabulary:
         token = values.integer("token", token, 0, len(self) - 1)
         return self._pieces.of[token] if special or token not in self._pieces.special else b""
 
-    def encode(self, text: str) -> tuple[int, ...]:
-        """The tokenizer's ids for the text. No special token is added, and one's own text gives its id."""
-        return tuple(self._tokenizer.encode(checked_text("text", text)))
+    def encode(self, text: str, *, within: bool = False) -> tuple[int, ...]:
+        """The tokenizer's ids for the text. No special token is added, and one's own text gives its id.
+
+        `within` gives those for the middle of a text, without the space that SentencePiece puts first.
+        """
+        text = checked_text("text", text)
+        return (within and self._encode_within(text)) or tuple(self._tokenizer.encode(text))
 
     def bad_words(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
         """For `bad_words_ids`: each word bare and after a space."""
         spellings = []
         for word in checked_texts("bad_words", words, MAX_WORDS):
             bare = word.lstrip(" ") or word
-            spellings += [self._encode_within(form) or self.encode(form) for form in (bare, f" {bare}")]
+            spellings += [self.encode(form, within=True) for form in (bare, f" {bare}")]
         return tuple(ids for ids in dict.fromkeys(spellings) if ids)
 
     def dry_breakers(self, strings: Iterable[str]) -> dict[str, Any]:
@@ -73,7 +77,7 @@ class Vocabulary:
         return {"dry_breaker_ids": tuple(sorted(single)), "dry_breaker_sequences": tuple(sorted(sequences))}
 
     def _encode_within(self, text: str) -> tuple[int, ...] | None:
-        """Tokens that spell exactly the text. SentencePiece puts a space before the first word of a text."""
+        """Tokens that spell exactly the text."""
         for lead in ("", "\n", "0", "="):
             ids, rest = self.encode(lead + text), text.encode()
             for start in reversed(range(len(ids))):

@@ -196,9 +196,9 @@ def test_drafts_change_nothing_but_the_number_of_passes(drafter, window):
     params = gs.SamplingParams(temperature=0.3, allowed_token_ids=range(20, 24), logprobs=1, seed=3)
     drafting = {"prompt_lookup_num_tokens": 3}
     if drafter != "lookup":
-        assistant = tiny_model(
-            "mistral", int(drafter == "another"), num_key_value_heads=1, sliding_window=None
-        )
+        assistant = tiny_model("mistral", num_key_value_heads=1, sliding_window=None)
+        if drafter == "another":  # near enough to be right at times
+            assistant.lm_head.weight.data += 0.2 * torch.randn_like(assistant.lm_head.weight)
         assistant.generation_config.update(suppress_tokens=[*range(20), *range(24, VOCABULARY)])
         assistant.generation_config.assistant_confidence_threshold = 0
         drafting = {"assistant_model": assistant}

@@ -1,0 +1,108 @@
+"""`gpusample generate` with settings as text, on a small model in a folder."""
+
+import json
+
+import pytest
+
+import gpusample as gs
+from gpusample.cli import main
+
+transformers = pytest.importorskip("transformers")
+
+from tiny_models import tiny_model  # noqa: E402
+from tiny_tokenizers import byte_level  # noqa: E402
+
+import gpusample.integrations.transformers as integration  # noqa: E402
+
+
+def tokenizer_with(*added):
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level(290), eos_token="</s>")
+    tokenizer.add_tokens(list(added))
+    return tokenizer
+
+
+TOKENIZER = tokenizer_with("<think>", "</think>")
+VOCABULARY = gs.Vocabulary.from_tokenizer(TOKENIZER)
+LETTERS = ["--allowed-token-ids", ",".join(str(VOCABULARY.encode(each)[0]) for each in "abAB")]
+
+
+@pytest.fixture
+def write(tmp_path, capsys):
+    tiny_model().save_pretrained(tmp_path)
+    TOKENIZER.save_pretrained(tmp_path)
+
+    def run(*arguments, prompt="the", config=None, status=0):
+        if config is not None:
+            (path := tmp_path / "settings.json").write_text(json.dumps(config))
+            arguments = (*arguments, "--config", str(path))
+        common = ["--model", str(tmp_path), "--backend", "cpu", "--model-device", "cpu", "--seed", "7"]
+        assert (
+            main(["generate", prompt, *common, "--max-tokens", "24", "--temperature", "3", *arguments])
+            == status
+        )
+        out, err = capsys.readouterr()
+        return err if status else out.removesuffix("\n")
+
+    return run
+
+
+@pytest.fixture
+def used(monkeypatch):
+    """The parameters of each run."""
+    seen, generate = [], integration.generate
+    monkeypatch.setattr(
+        integration,
+        "generate",
+        lambda model, params, **more: seen.append(params) or generate(model, params, **more),
+    )
+    return seen
+
+
+def test_banned_strings_from_a_flag_and_from_a_config(write):
+    plain, text = write(*LETTERS).lower(), write(*LETTERS, "--banned-strings", "aba", "BB")
+    assert "aba" in plain
+    assert "bb" in plain
+    assert len(text) == 24
+    assert "aba" not in text.lower()
+    assert "bb" not in text.lower()
+    assert write(*LETTERS, "--banned-strings", "aba", config={"banned_strings": ["BB"]}) == text
+
+
+def test_bad_words_from_a_flag_and_from_a_request(write):
+    assert "ab" in write(*LETTERS)
+    assert "ab" not in write(*LETTERS, "--bad-words", "ab")
+    assert "ab" not in write(*LETTERS, "--from", "openai", config={"bad_words": ["ab"]})
+
+
+def test_dry_breakers_from_text(write, used):
+    write("--dry-multiplier", "0.8")
+    write("--dry-multiplier", "0.8", "--dry-breakers")
+    write("--from", "llama-cpp", config={"dry_multiplier": 0.8})
+    write("--dry-multiplier", "0.8", "--dry-breakers", "The Narrator:")
+    usual, narrator = map(VOCABULARY.dry_breakers, (["\n", ":", '"', "*"], ["The Narrator:"]))
+    found = [{name: getattr(params, name) for name in usual} for params in used]
+    assert found == [dict.fromkeys(usual, ()), usual, usual, narrator]
+
+
+def test_a_thinking_budget_finds_the_markers(write):
+    assert write(*LETTERS, "--thinking-budget", "3", prompt="<think>")[3:11] == "</think>"
+    assert (
+        write(*LETTERS, "--thinking-budget", "2", "--thinking-markers", "[[", "]]", prompt="[[")[2:4] == "]]"
+    )
+
+
+def test_a_model_without_markers_is_told_the_flag(write, tmp_path):
+    tokenizer_with().save_pretrained(tmp_path)
+    assert "--thinking-markers" in write("--thinking-budget", "3", status=2)
+
+
+def test_a_models_forced_tokens_keep_transformers_meaning(write, tmp_path):
+    plain, last = write(*LETTERS, prompt="the the"), VOCABULARY.encode("A")[0]
+    transformers.GenerationConfig(forced_bos_token_id=50, forced_eos_token_id=last).save_pretrained(tmp_path)
+    assert write(*LETTERS, prompt="the the") == plain[:-1] + "A" != plain
+
+
+@pytest.mark.parametrize("flag", ["--banned-strings", "--bad-words", "--dry-breakers"])
+def test_an_empty_string_is_refused_before_a_model_loads(flag, capsys):
+    assert main(["generate", "--model", "nowhere", flag, ""]) == 2
+    assert flag in capsys.readouterr().err
