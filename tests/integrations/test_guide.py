@@ -18,6 +18,7 @@ PAGES = [
     "docs/hub.md",
     "docs/settings.md",
     "docs/stages.md",
+    "docs/text.md",
     "docs/transformers.md",
 ]
 SUPPLIED = ["forward", "tokenizer"]
