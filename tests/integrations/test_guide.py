@@ -20,6 +20,7 @@ PAGES = [
     "docs/settings.md",
     "docs/stages.md",
     "docs/own-stages.md",
+    "docs/text.md",
     "docs/transformers.md",
 ]
 SUPPLIED = ["forward", "tokenizer"]
