@@ -10,12 +10,15 @@ from .errors import (
     NoTokenError,
     ParameterError,
 )
+from .explainer import explain
+from .explaining.explanation import Explanation
 from .params import SamplingParams
 from .result import Result, Status, Verified
 from .rules.own_stages.tracing import stage
 from .sampler import Sampler
 from .sequence import Sequence
 from .stateless import filter_logits, probs, sample
+from .vocabulary import Vocabulary
 
 __version__ = "0.1.0"
 
@@ -23,6 +26,7 @@ __all__ = [
     "BackendUnavailableError",
     "Batch",
     "DeviceError",
+    "Explanation",
     "GpuSampleError",
     "MemoryLimitError",
     "NoTokenError",
@@ -33,7 +37,9 @@ __all__ = [
     "Sequence",
     "Status",
     "Verified",
+    "Vocabulary",
     "devices",
+    "explain",
     "filter_logits",
     "get_device",
     "probs",

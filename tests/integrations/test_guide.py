@@ -15,10 +15,12 @@ ROOT = Path(__file__).parents[2]
 PAGES = [
     "README.md",
     "docs/api.md",
+    "docs/explain.md",
     "docs/hub.md",
     "docs/settings.md",
     "docs/stages.md",
     "docs/own-stages.md",
+    "docs/text.md",
     "docs/transformers.md",
 ]
 SUPPLIED = ["forward", "tokenizer"]
