@@ -94,6 +94,9 @@ def read(stored: Any) -> Snapshot:
         snapshot = Snapshot(params, _seed(stored["seed"]), history, len(prompt))
     except ParameterError as error:
         raise _damaged(error) from None
-    if write(snapshot)["checksum"] != stored["checksum"]:
+    expected = write(snapshot)
+    if version != expected["version"]:
+        raise _damaged(f"its content is that of version {expected['version']}, not {version}")
+    if expected["checksum"] != stored["checksum"]:
         raise _damaged("its content does not match its checksum")
     return snapshot

@@ -273,6 +273,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define LEAST_DIVISOR 1.0e-37f
 #define LEAST_SQUARE 1.0e-30f
 #define MOST_KEPT 4.194304e+06f
+#define JUST_BELOW 9.999995e-01f
 #define NAN_BITS 0x7fc00000u
 #define DRAFT_PASSED INFINITE_KEY  // above every other value
 
@@ -1265,13 +1266,13 @@ DEVICE void run_program(Row row, INOUT(Stage) stage) {
     stage.program = state_pairs[next_program(row, stage)];  // after the last, whatever follows it
     if (is_nan(bits)) return;
     if (head.y == OUTCOME_WITH_P_AT_LEAST) {
-        stage.end = down_to_weight(stage.kept, mul(value, total_weight(stage.totals)));
+        stage.end = down_to_weight(stage.kept, mul(mul(value, total_weight(stage.totals)), JUST_BELOW));
     } else if (head.y == OUTCOME_WITH_SCORE_AT_LEAST) {
         stage.end = down_to(ordered(value));
     } else if (head.y == OUTCOME_FIRST) {
         stage.cut = cut_at_count(BY_RANK, uint(min(max(value, 1.0f), MOST_KEPT)));
     } else if (head.y == OUTCOME_WITH_MASS) {
-        if (value < 1.0f) stage.cut = cut_at_share(BY_RANK, stage.totals.mass, uint(mul(max(value, 0.0f), 4294967296.0f)));
+        if (value < 1.0f) stage.cut = cut_at_share(BY_RANK, stage.totals.mass, uint(mul(mul(max(value, 0.0f), JUST_BELOW), 4294967296.0f)));
     } else if (value <= 0.0f) {
         keep_first(row, stage);
     } else {

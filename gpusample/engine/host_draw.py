@@ -8,6 +8,7 @@ import numpy as np
 
 from ..backends.results import Output
 from ..inputs.calls import Call, Expansion, TokenRange
+from ..inputs.matrices import Matrix
 from ..layout.blocks import stop_token
 from ..layout.results import Fields, Status
 from ..rules import draw, logprobs
@@ -21,6 +22,31 @@ from ..rules.survivors import Survivors
 from .ledger import Entry, Group
 
 _TOKENS_AT_ONCE = 1 << 16  # rows are drawn together up to this many logits
+
+
+def _allowed(mask: Matrix, index: int) -> Any:
+    values = np.ascontiguousarray(mask.data[index if mask.rows > 1 else 0])
+    return (
+        values if mask.dtype == "bool" else np.unpackbits(values.view(np.uint8), bitorder="little").view(bool)
+    )
+
+
+def row_of(call: Call, index: int, vocabulary: TokenRange, entry: Entry, history: History) -> Row:
+    """For one row of a call's logits, which must be on the host."""
+    given, size = call.inputs, vocabulary.size
+    return Row(
+        settings=entry.settings,
+        operands=recipe_of(entry.settings).operands,
+        seed=entry.seed,
+        position=len(history) - entry.prompt_length,
+        history=history.tokens,
+        prompt_length=entry.prompt_length,
+        vocab_start=vocabulary.start,
+        logits=given["logits"].float32_row(index, size),
+        unconditional=given["unconditional"].float32_row(index, size) if "unconditional" in given else None,
+        mask=_allowed(given["mask"], index)[:size] if "mask" in given else None,
+        running=history.latest_value,
+    )
 
 
 class HostDraw:
@@ -102,24 +128,11 @@ class HostDraw:
 
     def _open(self, row: int, entry: Entry, position: int) -> tuple[Row, Survivors] | None:
         """A position's inputs and survivors, unless it has no token to draw."""
-        history, size = self.histories.get(entry, entry.history), self.vocabulary.size
+        history = self.histories.get(entry, entry.history)
         if len(history) >= entry.longest:
             self.status[row] |= Status.FULL
             return None
-        index, given = row * self.call.positions + position, self.call.inputs
-        inputs = Row(
-            entry.settings,
-            recipe_of(entry.settings).operands,
-            entry.seed,
-            len(history) - entry.prompt_length,
-            history.tokens,
-            entry.prompt_length,
-            self.vocabulary.start,
-            given["logits"].float32_row(index, size),
-            given["unconditional"].float32_row(index, size) if "unconditional" in given else None,
-            self._mask(index),
-            history.latest_value,
-        )
+        inputs = row_of(self.call, row * self.call.positions + position, self.vocabulary, entry, history)
         if np.isnan(inputs.logits).any():
             self.status[row] |= Status.NAN
         survivors = survivors_of(inputs)
@@ -127,15 +140,6 @@ class HostDraw:
             self.status[row] |= Status.EMPTY
             return None
         return inputs, survivors
-
-    def _mask(self, index: int) -> Any:
-        mask = self.call.inputs.get("mask")
-        if mask is None:
-            return None
-        values = np.ascontiguousarray(mask.data[index if mask.rows > 1 else 0])
-        if mask.dtype != "bool":
-            values = np.unpackbits(values.view(np.uint8), bitorder="little").view(bool)
-        return values[: self.vocabulary.size]
 
     def _draft(self, row: int, position: int) -> int | None:
         if position == self.call.positions - 1:

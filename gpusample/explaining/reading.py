@@ -5,8 +5,6 @@ from __future__ import annotations
 from copy import copy
 from typing import Any
 
-import numpy as np
-
 from ..backends.queue import Buffer
 from ..engine.ledger import Entry, Group
 from ..engine.runtime import Runtime
@@ -15,8 +13,6 @@ from ..inputs.calls import Call, TokenRange, draw_call
 from ..inputs.matrices import ITEM_BYTES, Matrix, read_floats
 from ..layout.results import Status
 from ..rules.history import History
-from ..rules.recipe import recipe_of
-from ..rules.row import Row
 
 
 def _downloaded(matrix: Matrix) -> Matrix:
@@ -52,24 +48,3 @@ def detached(entry: Entry, history: History) -> Entry:
 def outcome_of(call: Call, entry: Entry, vocabulary: TokenRange) -> tuple[int, Status]:
     token, status = Runtime(vocabulary, "cpu", "auto").draw(call, Group([entry])).head()[:2]
     return token, Status(status)
-
-
-def row_of(call: Call, entry: Entry, vocabulary: TokenRange) -> Row:
-    given, size, allowed = call.inputs, vocabulary.size, None
-    if "mask" in given:
-        allowed = np.ascontiguousarray(given["mask"].data[0])
-        if given["mask"].dtype != "bool":
-            allowed = np.unpackbits(allowed.view(np.uint8), bitorder="little").view(bool)
-    return Row(
-        settings=entry.settings,
-        operands=recipe_of(entry.settings).operands,
-        seed=entry.seed,
-        position=len(entry.history) - entry.prompt_length,
-        history=entry.history.tokens,
-        prompt_length=entry.prompt_length,
-        vocab_start=vocabulary.start,
-        logits=given["logits"].float32_row(0, size),
-        unconditional=given["unconditional"].float32_row(0, size) if "unconditional" in given else None,
-        mask=None if allowed is None else allowed[:size],
-        running=entry.history.latest_value,
-    )

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..engine.host_draw import row_of
 from ..engine.ledger import Entry
 from ..inputs.calls import Call, TokenRange
 from ..layout.results import Status
-from .reading import outcome_of, row_of
+from .reading import outcome_of
 from .walk import NAN_LOGIT, State, states_of
 
 LEADING = 12  # tokens in the table and the picture
@@ -27,7 +28,7 @@ class StageSummary(NamedTuple):
 class Trace:
     def __init__(self, call: Call, entry: Entry, vocabulary: TokenRange) -> None:
         self.token, self.status = outcome_of(call, entry, vocabulary)
-        row = row_of(call, entry, vocabulary)
+        row = row_of(call, 0, vocabulary, entry, entry.history)
         self.vocabulary, self.seed, self.position = vocabulary, row.seed, row.position
         self._nans = np.isnan(row.logits)
         with np.errstate(all="ignore"):

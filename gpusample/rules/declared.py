@@ -27,6 +27,10 @@ def _check_order(settings: Any) -> None:
             values.choice("order", stage, (*FILTERS, *(own.name for own in settings.stages)))
 
 
+def _stages(name: str, value: object) -> tuple[OwnStage, ...]:
+    return check_stages(name, value, taken={*FILTERS, *FIELDS})
+
+
 def _seed(name: str, value: object) -> int | None:
     seed = values.integer(name, value, -(2**63), 2**64 - 1)
     return None if seed == -1 else seed % 2**64
@@ -39,7 +43,7 @@ FIELDS: dict[str, Field] = {
         *(field for each in FILTERS.values() for field in each.fields),
         Field("min_keep", int, 1, lambda name, value: max(1, count(name, value))),
         Field("order", Sequence[str], (), _order),
-        Field("stages", Sequence[OwnStage], (), check_stages),
+        Field("stages", Sequence[OwnStage], (), _stages),
         *(field for rule in SCORE_RULES for field in rule.fields),
         *(field for rule in RULES for field in rule.fields),
         Field("seed", int | None, None, optional(_seed)),

@@ -155,10 +155,7 @@ def test_a_snapshot_is_version_1_again_once_the_rule_is_off(sampler, params):
         lambda stored: stored.update(params={"seed": "1"}),
         lambda stored: stored["tokens"].pop(),
         lambda stored: stored.update(version=3),
-        pytest.param(
-            lambda stored: stored.update(version=1),
-            marks=pytest.mark.xfail(strict=True, reason="nothing holds the version to the content"),
-        ),
+        lambda stored: stored.update(version=1),
     ],
 )
 def test_a_damaged_snapshot_is_refused(sampler, params, damage):

@@ -103,7 +103,6 @@ def test_thinking_budgets(sampler, prompt, settings, wanted):
     assert greedy(sampler, 5, prompt, **markers | settings) == wanted
 
 
-@pytest.mark.xfail(strict=True, reason="the closing stops at the first end marker inside it")
 def test_a_closing_that_mentions_the_end_is_forced_whole_or_refused(sampler):
     settings = {
         "thinking_start_ids": [START],
@@ -117,7 +116,6 @@ def test_a_closing_that_mentions_the_end_is_forced_whole_or_refused(sampler):
     assert outcome in ([3, END, 4, END], "thinking_closing_ids")
 
 
-@pytest.mark.xfail(strict=True, reason="each forced token completes a new start, and so is forced again")
 def test_a_closing_that_overlaps_the_start_ends_or_is_refused(sampler):
     markers = {"thinking_start_ids": [START, START], "thinking_end_ids": [START, END]}
     try:

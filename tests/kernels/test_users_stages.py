@@ -127,7 +127,6 @@ def test_a_score_that_equals_the_threshold_stays():
     assert np.count_nonzero(probs(own(lambda s: s.with_score_at_least(s.best_score - 1)), [3, 2, 2, 1])) == 3
 
 
-@pytest.mark.xfail(strict=True, reason="a rounding decides the exact tie the other way")
 @pytest.mark.parametrize(
     ("function", "settings", "width"),
     [
@@ -159,10 +158,6 @@ def assert_refused(attempt, remedy):
     assert caught.value.name == "stages"
 
 
-def bare_type_error(function, reason):
-    return pytest.param(function, marks=pytest.mark.xfail(strict=True, raises=TypeError, reason=reason))
-
-
 @pytest.mark.parametrize(
     "value",
     [
@@ -178,11 +173,9 @@ def bare_type_error(function, reason):
         lambda s: math.exp(s.entropy),
         lambda s: int(s.count),
         lambda s: s.best_p**2,
-        bare_type_error(
-            lambda s: np.exp(s.entropy), "NumPy says only that the operand does not support ufuncs"
-        ),
-        bare_type_error(lambda s: {0: 1}.get(s.position, 2), "Python says only that the type is unhashable"),
-        bare_type_error(lambda s: ~(s.count > 1), "Python says only that the operand's type is bad"),
+        lambda s: np.exp(s.entropy),
+        lambda s: {0: 1}.get(s.position, 2),
+        lambda s: ~(s.count > 1),
     ],
 )
 def test_python_on_a_traced_value_is_refused_with_the_remedy(value):
@@ -194,7 +187,6 @@ def test_a_built_in_name_is_refused(name):
     assert_refused(lambda: gs.stage(lambda s: s.first(1), name=name), f"{name}.*rename")
 
 
-@pytest.mark.xfail(strict=True, reason="only the filters' names count as taken")
 @pytest.mark.parametrize("name", ["mirostat_tau", "bad_words_ids"])
 def test_a_parameters_name_is_refused(name):
     """`explain` could not say which of the two dropped a token."""

@@ -40,9 +40,15 @@ def _check(settings: Any) -> None:
     if settings.thinking_budget is not None and not (start and end):
         name = "thinking_end_ids" if start else "thinking_start_ids"
         raise ParameterError(name, f"thinking_budget needs {name}, the tokens that mark the model's thinking")
-    if start and _last_place(closing_of(settings), start) >= 0:
-        name = "thinking_end_ids" if closing is None else "thinking_closing_ids"
-        raise ParameterError(name, f"{name} holds thinking_start_ids, so it would never end the thinking")
+    name, forced = "thinking_end_ids" if closing is None else "thinking_closing_ids", closing_of(settings)
+    if start and _last_place(start + forced, start) > 0:
+        raise ParameterError(
+            name, f"{name} would complete thinking_start_ids again, and never end the thinking"
+        )
+    if end and _last_place(forced[:-1], end) >= 0:
+        raise ParameterError(
+            name, f"{name} holds thinking_end_ids ahead of its end, which would cut it short"
+        )
 
 
 def due(row: Row) -> int | None:

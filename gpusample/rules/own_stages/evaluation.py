@@ -20,6 +20,7 @@ from .programs import Operation, Outcome, OwnStage, decoded
 
 LEAST_DIVISOR, LEAST_SQUARE = F(1e-37), F(1e-30)
 MOST_KEPT = F(1 << 22)
+JUST_BELOW = F(1 - 2**-21)  # so that an exact tie is decided as if nothing were rounded
 _NAN = F(np.nan)
 
 
@@ -78,13 +79,17 @@ def _apply(stage: OwnStage, survivors: Survivors, row: Row) -> Survivors:
     if np.isnan(value):
         return survivors
     if outcome is Outcome.WITH_P_AT_LEAST:
-        count = survivors.count_weighing(value * survivors.total)
+        count = survivors.count_weighing(value * survivors.total * JUST_BELOW)
     elif outcome is Outcome.WITH_SCORE_AT_LEAST:
         count = int(np.count_nonzero(survivors.scores >= value))
     elif outcome is Outcome.FIRST:
         count = int(np.clip(value, 1, MOST_KEPT))
     elif outcome is Outcome.WITH_MASS:
-        count = count_to_reach(survivors.masses, int(max(value, 0) * F(2**32))) if value < 1 else count
+        count = (
+            count_to_reach(survivors.masses, int(max(value, 0) * JUST_BELOW * F(2**32)))
+            if value < 1
+            else count
+        )
     elif value <= 0:
         count = 1
     else:

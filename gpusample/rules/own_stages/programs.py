@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any
@@ -15,7 +15,6 @@ from ...errors import ParameterError
 from ...inputs import values
 from ...limits import MAX_OWN_STAGES, MAX_PROGRAM
 from ..fields import finite
-from ..filters import FILTERS
 
 
 class Operation(IntEnum):
@@ -101,8 +100,6 @@ class OwnStage:
             raise _refusal(
                 f"a name has 1 to 64 letters, digits or underscores, unlike {values.brief(self.name)}"
             )
-        if self.name in FILTERS:
-            raise _refusal(f"{self.name} is the name of a built-in stage; rename the function")
         values.choice("stages", self.outcome, tuple(_OUTCOMES))
         program = values.items("stages", self.program, "instructions")
         if not 1 <= len(program) <= MAX_PROGRAM:
@@ -133,11 +130,11 @@ def _own_stage(given: Any) -> OwnStage:
     return OwnStage(**given)
 
 
-def check_stages(name: str, value: object) -> tuple[OwnStage, ...]:
-    values.check_length(name, value, "stages", MAX_OWN_STAGES)
-    given = values.items(name, value, "stages")
-    values.check_length(name, given, "stages", MAX_OWN_STAGES)
-    stages = tuple(map(_own_stage, given))
+def check_stages(name: str, value: object, taken: Container[str]) -> tuple[OwnStage, ...]:
+    stages = tuple(map(_own_stage, values.items(name, value, "stages", MAX_OWN_STAGES)))
+    for stage in stages:
+        if stage.name in taken:
+            raise _refusal(f"{stage.name} is the name of a built-in stage or parameter; rename the function")
     if len({stage.name for stage in stages}) < len(stages):
         raise _refusal("two have one name; to use a function twice, pass stage(function, name=...)")
     return stages

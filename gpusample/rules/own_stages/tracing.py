@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec
 
 from ...errors import ParameterError
+from ..declared import FIELD_CHECKS
 from .programs import Instruction, OwnStage, constant
 
 _Arguments = ParamSpec("_Arguments")
@@ -22,6 +23,14 @@ def _traced(value: Traced | float) -> Traced:
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Traced, Traced | float], Traced]:
     return lambda own, other: _applied(name, other, own) if swapped else _applied(name, own, other)
+
+
+def _no_number() -> ParameterError:
+    return ParameterError(
+        "stages",
+        "what a stage reads from the survivors is no Python number; use + - * /, comparisons, "
+        "and survivors.exp, .log, .sqrt, .minimum, .maximum and .where",
+    )
 
 
 class Traced:
@@ -57,11 +66,7 @@ class Traced:
         )
 
     def __float__(self, *_: object) -> NoReturn:
-        raise ParameterError(
-            "stages",
-            "what a stage reads from the survivors is no Python number; use + - * /, comparisons, "
-            "and survivors.exp, .log, .sqrt, .minimum, .maximum and .where",
-        )
+        raise _no_number()
 
     __int__ = __index__ = __round__ = __pow__ = __rpow__ = __float__
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __and__ = __or__ = __float__
@@ -129,11 +134,18 @@ def stage(
     if not callable(function):
         raise ParameterError("stages", f"stage takes a function, not {type(function).__name__}")
     own_name = getattr(function, "__name__", "") if name is None else name
-    OwnStage(own_name, (constant(1),), "first")  # refuses a bad name where the function is defined
+    FIELD_CHECKS["stages"](
+        "stages", [OwnStage(own_name, (constant(1),), "first")]
+    )  # refuses a bad name at once
 
     @wraps(function)
     def traced(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> OwnStage:
-        decision = function(TracedSurvivors(), *arguments, **keywords)
+        try:
+            decision = function(TracedSurvivors(), *arguments, **keywords)
+        except TypeError as error:
+            if repr(Traced.__name__) not in str(error):
+                raise
+            raise _no_number() from error
         if not isinstance(decision, Decision):
             raise ParameterError(
                 "stages",
