@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 from vllm import SamplingParams as Request
+from vllm.sampling_params import RepetitionDetectionParams
 from vllm.v1.core.sched.output import GrammarOutput
+from vllm.v1.core.sched.utils import check_sequence_repetition
 from vllm.v1.worker.gpu.warmup import warmup_kernels
 from vllm_engine import (
     CHUNK,
@@ -39,6 +41,12 @@ SETTINGS = [
     ({"top_k": 12}, {"xtc_probability": 0.5, "typical_p": 0.9, "no_repeat_ngram_size": 2}),
     ({"temperature": 0.4, **PENALTIES}, {"penalty_window": 6, "penalize_prompt": "all"}),
 ]
+STEERED = [
+    ({}, {"mirostat_tau": 2.0, "mirostat_eta": 1.0}),
+    ({"min_p": 0.01}, {"adaptive_target": 0.2, "adaptive_decay": 0.5}),
+    ({}, {"forced_ids": {1: 300, 9: 301}, "begin_suppress_ids": [*range(5, 20)], "mirostat_tau": 1.5}),
+    ({"temperature": 0.5}, {"sequence_bias": [[[token, 9], 4.0] for token in range(5, 15)]}),
+]
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "drafts"])
@@ -65,10 +73,10 @@ def prompt_of(length, seed=0):
     return np.random.default_rng(seed).integers(5, 24, length).tolist()
 
 
-def traffic(lengths, count):
+def traffic(lengths, count, settings=SETTINGS):
     """Requests of every kind of setting, and the tokens that each would get alone."""
     requests, expected = [], []
-    for seed, (length, (fields, xargs)) in enumerate(zip(lengths, SETTINGS, strict=False)):
+    for seed, (length, (fields, xargs)) in enumerate(zip(lengths, settings, strict=False)):
         prompt, tokens = prompt_of(length, seed), count + seed
         requests.append((prompt, Request(**fields, extra_args=xargs, seed=seed, max_tokens=tokens)))
         expected.append(decode_alone(prompt, gs.SamplingParams(**fields, **xargs, seed=seed), tokens))
@@ -88,8 +96,9 @@ def test_a_prompt_in_chunks_draws_nothing_until_its_end(llm, batches):
     assert any(0 in counts and any(counts) for _, counts in batches)
 
 
-def test_a_preempted_request_goes_on_where_it_was(llm, monkeypatch):
-    requests, expected = traffic([3, 4, 5, 6], 14)
+@pytest.mark.parametrize("settings", [SETTINGS, STEERED], ids=["usual", "steered"])
+def test_a_preempted_request_goes_on_where_it_was(llm, monkeypatch, settings):
+    requests, expected = traffic([3, 4, 5, 6], 14, settings)
     core, steps = llm.llm_engine, iter(range(10**6))
     step, scheduler = core.step, core.engine_core.engine_core.scheduler
     preempted = []
@@ -105,6 +114,33 @@ def test_a_preempted_request_goes_on_where_it_was(llm, monkeypatch):
     assert tokens_of(llm, requests) == expected
     assert len(preempted) == 4
     assert max(preempted) > 1
+
+
+def test_vllms_scheduler_ends_a_loop(llm):
+    looping = Request(allowed_token_ids=[9], repetition_detection=RepetitionDetectionParams(2, 1, 4))
+    (reply,) = generate(llm, [([9] * 5, looping)])
+    assert (list(reply.token_ids), reply.finish_reason) == ([9] * 4, "repetition")
+
+
+@pytest.mark.parametrize(("longest", "shortest", "count"), [(1, 1, 4), (4, 1, 2), (6, 3, 2), (3, 2, 3)])
+def test_the_loop_flag_is_vllms_rule(longest, shortest, count):
+    params = gs.SamplingParams(loop_max_period=longest, loop_min_period=shortest, loop_count=count, seed=1)
+    with gs.Sampler(2, backend="cpu") as sampler:
+        sequence = sampler.add(params, [0, 1] * 8)
+        flags = [bool(sampler.step([0.0, 0.0], [sequence]).status[0] & gs.Status.LOOP) for _ in range(400)]
+        tokens, rule = sequence.tokens, RepetitionDetectionParams(longest, shortest, count)
+    assert flags == [check_sequence_repetition(tokens[: end + 1], rule) for end in range(400)]
+    assert 10 < sum(flags) < 390
+
+
+def test_the_thinking_budget_is_vllms():
+    cases = [([THINK], 0), ([THINK, 7], 4), ([THINK, 7, 8, 9], 2), ([THINK, 7, END_THINK], 1), ([7], 0)]
+    cases.append(([THINK, 7, END_THINK, THINK], 3))
+    params = gs.SamplingParams(temperature=0, thinking_start_ids=[THINK], thinking_end_ids=[END_THINK])
+    ours = [decode_alone(prompt, params.replace(thinking_budget=budget), 6) for prompt, budget in cases]
+    requests = [greedy(prompt, thinking_token_budget=budget, max_tokens=6) for prompt, budget in cases]
+    assert ours == tokens_of(engine(STOCK), requests)
+    assert [tokens.count(END_THINK) for tokens in ours] == [1, 1, 1, 0, 0, 1]
 
 
 def test_a_finished_request_frees_its_history(llm):

@@ -1,11 +1,13 @@
 """What the worker reads without importing vLLM."""
 
+import json
+import math
 from types import SimpleNamespace
 
 import pytest
 
 import gpusample as gs
-from gpusample.integrations.vllm.settings import read_xargs
+from gpusample.integrations.vllm.settings import read_request, read_xargs
 from gpusample.integrations.vllm.support import check_version
 
 
@@ -40,7 +42,10 @@ def test_a_switch_arrives_as_a_number():
         ("dry_multipler", "did you mean dry_multiplier"),
         ("typical", "did you mean typical_p"),
         ("dry_sequence_breakers", "vllm_xargs"),
-        ("mirostat_tau", "vllm_xargs"),
+        ("mirostat_mode", "vllm_xargs"),
+        ("loop_max_period", "vLLM's own field, repetition_detection"),
+        ("thinking_budget", "vLLM's own field, thinking_token_budget"),
+        ("logprob_token_ids", "vLLM's own field"),
     ],
 )
 def test_a_sampling_key_is_never_dropped(key, message):
@@ -54,3 +59,32 @@ def test_what_would_stall_the_engine_is_refused_by_its_length():
         read(**{str(key): 1 for key in range(257)})
     with pytest.raises(gs.ParameterError, match="dry_breaker_ids has 65537 items"):
         read(dry_breaker_ids=[1] * 65537)
+    with pytest.raises(gs.ParameterError, match="stages has 65537 characters"):
+        read(stages=" " * 65537)
+
+
+def params_of(structured_outputs=None, **xargs):
+    unset = ["logit_bias", "logprobs", "allowed_token_ids", "bad_words_token_ids"]
+    fields = gs.SamplingParams().to_dict() | dict.fromkeys(unset)
+    return read_request(SimpleNamespace(**fields, extra_args=xargs, structured_outputs=structured_outputs))
+
+
+def test_a_nested_setting_arrives_as_json_text():
+    nested = {
+        "sequence_bias": [([4, 5], -math.inf), ([6], 2)],
+        "forced_ids": {3: 7},
+        "dry_breaker_sequences": [[8, 9]],
+        "stages": [gs.stage(lambda survivors: survivors.first(3), name="three")()],
+    }
+    spelled = gs.SamplingParams(**nested).to_dict()
+    params = params_of(**{key: json.dumps(spelled[key]) for key in nested})
+    assert params == params_of(**nested) == params_of().replace(**nested)
+    for text in ("[[8,", "[" * 60_000):
+        with pytest.raises(gs.ParameterError, match="dry_breaker_sequences is text, but not valid JSON"):
+            params_of(dry_breaker_sequences=text)
+
+
+def test_forcing_is_refused_under_a_grammar():
+    assert params_of(object(), top_h=0.4).top_h == 0.4
+    with pytest.raises(gs.ParameterError, match="forced_ids could break the grammar"):
+        params_of(object(), forced_ids={0: 5})

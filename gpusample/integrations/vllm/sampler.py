@@ -58,7 +58,7 @@ class VllmSampler(StockSampler):  # type: ignore[misc]
             self._wants_logprobs.add(req_idx)
         request_id = self.req_states.index_to_req_id.get(req_idx)  # None while vLLM profiles
         try:
-            self._open(req_idx, sampling_params, self.arriving.pop(request_id, []))
+            self._open(req_idx, request_id, sampling_params)
             self._set_stock_rules(req_idx, sampling_params)
         except ValueError as error:
             # An exception here would end the engine, and a worker has no way to fail one request.
@@ -112,10 +112,12 @@ class VllmSampler(StockSampler):  # type: ignore[misc]
         self.thinking_budget_state.apply(scores, context)
         return scores
 
-    def _open(self, slot: int, request: Any, history: list[int]) -> None:
+    def _open(self, slot: int, request_id: str, request: Any) -> None:
+        history, split = self.arriving.pop(request_id, []), int(self.req_states.prompt_len.np[slot])
+        if self.slots.resume(slot, request_id, history[split:]):
+            return
         # vLLM's seed also where the request names none: tensor-parallel ranks agree on it.
         params = read_request(request, int(self.sampling_states.seeds.np[slot]) % 2**64)
-        split = int(self.req_states.prompt_len.np[slot])
         if read_xargs(request):
             prompt = history[:split]
         elif params.repetition_penalty != 1:

@@ -17,6 +17,7 @@ class Slots:
         # A stopped sequence takes a row and changes nothing, which saves copying the other rows' logits.
         self._idle = [sampler.add(_STOPPED, tokens=[0]) for _ in range(count)]
         self._sequences = self._idle.copy()
+        self._preempted: dict[str, Sequence] = {}
 
     def open(self, slot: int, params: SamplingParams, prompt: Any = (), tokens: Any = ()) -> None:
         self.close(slot)
@@ -26,6 +27,27 @@ class Slots:
         if self._sequences[slot] is not self._idle[slot]:
             self._sequences[slot].close()
             self._sequences[slot] = self._idle[slot]
+
+    def set_aside(self, slot: int, request_id: str) -> None:
+        """Keeps a preempted request's sequence if it has a running value, which its tokens do not tell."""
+        params = self._sequences[slot].params
+        if params.mirostat_tau is not None or params.adaptive_target is not None:
+            self._preempted[request_id], self._sequences[slot] = self._sequences[slot], self._idle[slot]
+
+    def resume(self, slot: int, request_id: str, tokens: list[int]) -> bool:
+        """Whether a sequence was set aside with these tokens, and is now in the slot."""
+        drawn = self._preempted[request_id].tokens if request_id in self._preempted else []
+        if not tokens or drawn[: len(tokens)] != tokens:
+            self.forget(request_id)
+            return False
+        self.close(slot)
+        self._sequences[slot] = sequence = self._preempted.pop(request_id)
+        self._sampler.rewind([sequence], len(drawn) - len(tokens))  # vLLM may drop those that were in flight
+        return True
+
+    def forget(self, request_id: str) -> None:
+        if request_id in self._preempted:
+            self._preempted.pop(request_id).close()
 
     def rows(self, batch: Any) -> list[Sequence]:
         """The sequences of an `InputBatch`. A request with more of its prompt to come gets an idle one."""

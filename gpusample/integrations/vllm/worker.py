@@ -37,6 +37,15 @@ class Runner(GPUModelRunner):  # type: ignore[misc]
             self.sampler.arriving = {request.req_id: request.prefill_token_ids for request in joining}
         super().add_requests(scheduler_output)
 
+    def finish_requests(self, scheduler_output: Any) -> None:
+        if self.sampler is not None:
+            for req_id in scheduler_output.preempted_req_ids or ():
+                if (slot := self.req_states.req_id_to_index.get(req_id)) is not None:
+                    self.sampler.slots.set_aside(slot, req_id)
+            for req_id in scheduler_output.finished_req_ids:
+                self.sampler.slots.forget(req_id)
+        super().finish_requests(scheduler_output)
+
     def _remove_request(self, req_id: str) -> bool:
         slot = self.req_states.req_id_to_index.get(req_id)
         if self.sampler is not None and slot is not None:
