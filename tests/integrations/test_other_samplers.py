@@ -1,59 +1,17 @@
 """The final distribution on real rows, beside what transformers' and llama.cpp's own code gives."""
 
-import ctypes
-import string
-
 import numpy as np
 import pytest
+from integrations.other_samplers import ROWS, assert_same, dry, ours, processed, repetitive, sampled, untied
 from scipy.special import softmax
 
 import gpusample as gs
-from gpusample.parity import inputs
-
-ROWS = range(0, 64, 8)
-
-
-def ours(logits, params, prompt=(), accepted=(), **options):
-    with gs.Sampler(len(logits), backend="cpu") as sampler:
-        return sampler.probs(logits, [sampler.add(params, prompt, tokens=accepted)], **options)[0]
-
-
-def untied(row):
-    """float16 logits tie often, and the others break ties at a cut as their sort happens to."""
-    values = row.astype(np.float32)
-    order = np.argsort(-values, kind="stable")
-    values[order] -= np.arange(len(values), dtype=np.float32) * 2**-17
-    assert len(np.unique(values)) == len(values)
-    return values
-
-
-def repetitive(logits, key):
-    """A prompt and accepted tokens made of the row's likeliest, which end in a repeat."""
-    history = np.argsort(-logits)[inputs.integers(key, 90, 5)].tolist()
-    history += history[60:65]
-    return history[:50], history[50:]
-
-
-def assert_same(got, scores):
-    wanted = softmax(np.asarray(scores, np.float64))
-    np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5)
-    assert np.array_equal(got > 1e-30, wanted > 1e-30)
 
 
 @pytest.fixture(scope="module")
 def hf():
     pytest.importorskip("torch")
     return pytest.importorskip("transformers")
-
-
-def processed(processors, logits, history):
-    import torch
-
-    # In float64, so that their rounding does not move a cut.
-    scores, ids = torch.tensor(logits[None], dtype=torch.float64), torch.tensor([history], dtype=torch.long)
-    for processor in processors:
-        scores = processor(ids, scores)
-    return scores[0].numpy()
 
 
 WARPERS = {
@@ -176,32 +134,6 @@ def llama():
     return pytest.importorskip("llama_cpp")
 
 
-def sampled(llama, samplers, logits, history=()):
-    """The logits that a chain of llama.cpp's samplers leaves."""
-    chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
-    for sampler in samplers:
-        llama.llama_sampler_chain_add(chain, sampler)
-    for token in history:
-        llama.llama_sampler_accept(chain, token)
-    entries = np.zeros(len(logits), [("id", "i4"), ("logit", "f4"), ("p", "f4")])
-    entries["id"], entries["logit"] = np.arange(len(logits)), logits
-    candidates = llama.llama_token_data_array(
-        entries.ctypes.data_as(llama.llama_token_data_p), len(logits), -1, False
-    )
-    llama.llama_sampler_apply(chain, ctypes.byref(candidates))
-    left = np.frombuffer(ctypes.string_at(candidates.data, candidates.size * entries.itemsize), entries.dtype)
-    llama.llama_sampler_free(chain)
-    scores = np.full(len(logits), -np.inf)
-    scores[left["id"]] = left["logit"]
-    return scores
-
-
-def dry(llama, params, vocab=None, breakers=()):
-    texts = (ctypes.c_char_p * len(breakers))(*breakers)
-    numbers = params.dry_multiplier, params.dry_base, params.dry_allowed_length, params.dry_window
-    return llama.llama_sampler_init_dry(vocab, *numbers, texts, len(breakers))
-
-
 def default_chain(llama, params, width):
     """In the order of llama.cpp's server."""
     least = params.min_keep
@@ -250,35 +182,6 @@ def test_requests_match_llama_cpp(name, llama, real_rows):
         changed += not np.array_equal(scores, logits)
         assert_same(ours(logits, params, prompt, accepted), scores)
     assert changed >= 3
-
-
-@pytest.fixture(scope="module")
-def letters(llama, tmp_path_factory):
-    """A vocabulary whose token t is the t-th letter, since llama.cpp takes DRY's breakers as text."""
-    path = tmp_path_factory.mktemp("gguf") / "letters.gguf"
-    writer = pytest.importorskip("gguf").GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([*string.ascii_lowercase, "<0x0A>"])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    options = llama.llama_model_default_params()
-    options.vocab_only = True
-    model = llama.llama_model_load_from_file(bytes(path), options)
-    assert model
-    yield llama.llama_model_get_vocab(model)
-    llama.llama_model_free(model)
-
-
-def test_one_token_dry_breakers_match_llama_cpp(llama, letters):
-    logits, changed = inputs.bell(1, 1, 26, 1)[0], 0
-    params = gs.SamplingParams(dry_multiplier=0.8, dry_window=64, dry_breaker_ids=[5])
-    for key in range(60):
-        history = (inputs.integers(key, 40, 3) + 3).tolist()
-        got = ours(logits, params, history)
-        assert_same(got, sampled(llama, [dry(llama, params, letters, [b"f"])], logits, history))
-        changed += not np.array_equal(got, ours(logits, params.replace(dry_breaker_ids=()), history))
-    assert changed > 20
 
 
 @pytest.mark.parametrize(
