@@ -62,10 +62,8 @@ class Model:
             **self.network.generation_config.to_diff_dict(),
         }
         self.defaults = gs.SamplingParams.from_hf({**chosen, "do_sample": True}, defaults=gs.SamplingParams())
+        self.vocabulary = gs.Vocabulary.from_tokenizer(self.tokenizer)
         self.pieces = llguidance.hf.from_tokenizer(self.tokenizer, eos_token=[*self.defaults.stop_token_ids])
-
-    def tokenize(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def prompt(self, messages: list[dict[str, str]]) -> list[int]:
         try:
@@ -74,7 +72,7 @@ class Model:
             raise gs.ParameterError("messages", f"the model's template refuses messages: {error}") from None
         if len(text) > (limit := MAX_CHARACTERS_PER_TOKEN * self.context_length):
             raise gs.ParameterError("messages", f"messages may hold at most {limit} characters")
-        return self.tokenize(text)
+        return list(self.vocabulary.encode(text))
 
     def spell(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character."""

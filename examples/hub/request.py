@@ -16,7 +16,10 @@ from .scheduler import Choice, Delta
 from .text import TextStream
 
 # Answering as if these had not been sent would mislead the client.
-UNSUPPORTED = ("tools", "functions", "audio", "web_search_options", "grammar", "structured_outputs")
+UNSUPPORTED = (
+    *("tools", "functions", "audio", "web_search_options", "grammar", "structured_outputs"),
+    *("banned_strings", "banned_tokens"),  # these need a KV cache that goes back
+)
 
 # All clients share the interpreter and the turns, so whatever costs time by its size has a limit.
 MAX_MESSAGES = 4096
@@ -93,7 +96,11 @@ def open_chat(raw: bytes, model: Model, sampler: gs.Sampler) -> Chat:
     schema = body.response_format.rules() if body.response_format else None
     for key, value in {**settings, "response_format": schema}.items():
         _check_setting(key, value)
-    params = gs.SamplingParams.from_openai(settings, defaults=model.defaults, tokenize=model.tokenize)
+    params = gs.SamplingParams.from_openai(settings, defaults=model.defaults, vocabulary=model.vocabulary)
+    if params.logprob_token_ids:  # OpenAI's reply has no place for them
+        raise gs.ParameterError(
+            "logprob_token_ids", "this hub does not support logprob_token_ids; leave it out"
+        )
     prompt = model.prompt([message.for_template() for message in body.messages])
     max_tokens = _max_tokens(body, params, len(prompt), model.context_length)
     matcher = None if schema is None else compile_schema(schema, model.pieces)

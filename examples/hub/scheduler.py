@@ -142,7 +142,7 @@ class Scheduler:
                 if status & gs.Status.EMPTY:
                     raise gs.NoTokenError("the request's bans and format allow no token", [row], tokens)
                 logprobs = _logprobs(choice, tokens[row], result, row)
-                self._advance(choice, tokens[row], bool(status & gs.Status.STOP), logprobs)
+                self._advance(choice, tokens[row], status, logprobs)
 
     def _mask(self, choices: list[Choice]) -> Any:
         if not any(choice.grammar for choice in choices):
@@ -153,13 +153,15 @@ class Scheduler:
                 mask[row] = np.frombuffer(choice.grammar.mask.result(), np.int32, count=mask.shape[1])
         return mask
 
-    def _advance(self, choice: Choice, token: int, is_stop: bool, logprobs: list[tuple[int, float]]) -> None:
+    def _advance(self, choice: Choice, token: int, status: int, logprobs: list[tuple[int, float]]) -> None:
         choice.unread = [token]
         choice.tokens_left -= 1
+        is_stop, loops = bool(status & gs.Status.STOP), bool(status & gs.Status.LOOP)
         ended = bool(choice.grammar and choice.grammar.accept(token)) or is_stop
         silent = is_stop or self.model.pieces.is_special_token(token)
-        text = choice.text.push(b"" if silent else self.model.spell(token), ended or not choice.tokens_left)
-        reason = "stop" if ended or choice.text.stopped else None if choice.tokens_left else "length"
+        cut = "length" if not choice.tokens_left else "repetition" if loops else None  # vLLM's word
+        text = choice.text.push(b"" if silent else self.model.spell(token), ended or cut is not None)
+        reason = "stop" if ended or choice.text.stopped else cut
         choice.news.append(Delta(choice.index, text, [] if silent else logprobs, reason))
         if reason:
             choice.done = True

@@ -34,6 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", help="where tokens are drawn: cuda, vulkan or cpu (default: the best)")
     parser.add_argument("--plan", choices=PLANS, default="auto", help="changes only the time")
     parser.add_argument(
+        "--banned-strings",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="TEXT",
+        help="no reply holds one, in any letter case",
+    )
+    parser.add_argument(
         "--set",
         action="append",
         default=[],
@@ -86,13 +94,13 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _load(settings: Any, backend: str, plan: str) -> Any:
+def _load(settings: Any, backend: str, plan: str, banned_strings: list[str]) -> Any:
     import uvicorn
 
     from ..integrations.llama_cpp.server import create_app
 
     try:
-        app = create_app(settings, backend, plan)
+        app = create_app(settings, backend, plan, banned_strings)
     except GpuSampleError:
         raise
     except Exception as error:  # llama.cpp, the hub and the chat formats each have their own kinds
@@ -121,7 +129,7 @@ def run(args: argparse.Namespace) -> int:
                 f"gpusample: warning: anyone who can reach {address} can use this server; set --api-key",
                 file=sys.stderr,
             )
-        server = _load(settings, device.label, args.plan)
+        server = _load(settings, device.label, args.plan, args.banned_strings)
         scheme = "https" if settings.ssl_certfile else "http"
         host = f"[{address}]" if ":" in address else address
         url = f"{scheme}://{host}:{port}/v1"

@@ -157,7 +157,7 @@ def test_a_pickled_copy_keeps_its_settings(llama):
     ("arguments", "name"),
     [
         ({"grammar": llama_cpp.LlamaGrammar.from_string("root ::= missing"), "stream": True}, "grammar"),
-        ({"mirostat_mode": 2, "stream": True}, "mirostat_mode"),
+        ({"mirostat_mode": 1, "stream": True}, "mirostat_mode"),
         ({"tfs_z": 0.9}, "tfs_z"),
         ({"repeat_penalty": 0}, "repeat_penalty"),
         ({"logit_bias": {10**6: 1}}, "logit_bias"),
@@ -204,7 +204,16 @@ def test_a_character_is_allowed_though_its_first_byte_is_not(llama):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    "field", [{"top_k": 5}, {"seed": 1}, {"stop_token_ids": [2]}, {"logprobs": 0}], ids=str
+    "field",
+    [
+        {"top_k": 5},
+        {"seed": 1},
+        {"stop_token_ids": [2]},
+        {"logprobs": 0},
+        {"logprob_token_ids": [5]},
+        {"mirostat_tau": 3},
+    ],
+    ids=str,
 )
 def test_refused_extras(field):
     with pytest.raises(gs.ParameterError, match=next(iter(field))):

@@ -11,12 +11,14 @@ from llama_cpp.server.types import CreateChatCompletionRequest
 from ...errors import ParameterError
 from ...inputs import values
 from ...params import SamplingParams
-from ...presets.llama_cpp import DEFAULT_BREAKERS
 from ...presets.request import mapping
 from ...rules.settings import check_vocabulary
+from ...vocabulary.texts import MAX_WORDS, checked_texts
+from ..banned_strings import BannedStrings
+from .arguments import refuse_unhonoured
 from .formats import checked_formats, schema_grammar
 from .grammar import Matcher
-from .model import Llama, refuse_unhonoured
+from .model import Llama
 
 __all__ = ["BodyReader", "in_json_words"]
 
@@ -29,12 +31,16 @@ _WITHHELD = {
     "repeat_penalty",
     "frequency_penalty",
     "presence_penalty",
+    "mirostat_mode",
+    "mirostat_tau",
+    "mirostat_eta",
     "logit_bias",
     "min_tokens",
     "seed",
     "logprobs",
     "top_logprobs",
 }
+_BANNED = ("banned_strings", "banned_tokens")  # the second is koboldcpp's other name for them
 _JSON_WORDS = {"True": "true", "False": "false", "None": "null", "-inf to ban": "false to ban"}
 
 
@@ -49,18 +55,20 @@ class BodyReader:
 
     def __init__(self, llama: Llama) -> None:
         self._llama, self._tokens = llama, llama._tokens
-        breakers = re.compile("|".join(map(re.escape, DEFAULT_BREAKERS)).encode())
+        self._vocabulary = llama.vocabulary
         self._defaults = SamplingParams.from_llama_cpp(
             {"repeat_last_n": llama.last_n_tokens_size, "seed": llama._seed}
-        ).replace(
-            stop_token_ids=self._tokens.ends,
-            dry_breaker_ids=[
-                token for token, piece in enumerate(self._tokens.pieces) if breakers.search(piece)
-            ],
-        )
+        ).replace(stop_token_ids=self._tokens.ends)
 
-    def read(self, given: object, kind: type[pydantic.BaseModel]) -> tuple[SamplingParams, Any]:
+    def read(
+        self, given: object, kind: type[pydantic.BaseModel]
+    ) -> tuple[SamplingParams, BannedStrings | None, Any]:
         body = mapping("the body", given)
+        strings = [
+            each for key in _BANNED for each in checked_texts(key, body.pop(key, None) or (), MAX_WORDS)
+        ]
+        strings += self._llama.banned_strings
+        banned = BannedStrings(strings, self._vocabulary) if strings else None
         params = self._params(body)
         rest = {key: value for key, value in body.items() if key not in _WITHHELD}
         for key in ("n", "best_of"):
@@ -83,18 +91,14 @@ class BodyReader:
             Matcher(self._tokens, LlamaGrammar.from_string(request.grammar))
         # The server ends the text itself, and works out raw logprobs itself.
         logprobs = params.logprobs if params.logprobs_mode == "processed" else None
-        return params.replace(stop_token_ids=(), logprobs=logprobs), request
+        return params.replace(stop_token_ids=(), logprobs=logprobs), banned, request
 
     def _params(self, body: dict[str, Any]) -> SamplingParams:
         refuse_unhonoured(body)
         biases = body.get("logit_bias")
         if body.get("logit_bias_type") == "tokens" and isinstance(biases, Mapping):
             body = body | {"logit_bias": list(biases.items())}  # in a pair, "7" is text
-        params = SamplingParams.from_llama_cpp(
-            body,
-            defaults=self._defaults.replace(min_tokens=body.get("min_tokens", 0)),
-            tokenize=lambda text: self._llama.tokenize(text.encode(), add_bos=False, special=True),
-        )
+        params = SamplingParams.from_llama_cpp(body, defaults=self._defaults, vocabulary=self._vocabulary)
         check_vocabulary(params, 0, self._tokens.count)
         return params
 

@@ -15,6 +15,7 @@ from llama_cpp.llama_grammar import LlamaGrammar
 
 from ...errors import ParameterError
 from ...params import SamplingParams
+from ...rules.amendments.thinking import closing_of
 from ...rules.exact import sanitize
 from ...rules.recipe import recipe_of
 from .tokens import Tokens
@@ -61,9 +62,9 @@ class Matcher:
         """Only for a token that the last mask allowed: llama.cpp aborts the process on any other."""
         llama_cpp.llama_sampler_accept(self._native, token)
 
-    def mask(self, logits: Any, params: SamplingParams, history: Any) -> Any:
-        """The allowed tokens, less some that the first filter of `params` would drop anyway."""
-        leading = self._leading_allowed(logits, params, history)
+    def mask(self, logits: Any, params: SamplingParams, history: Any, within: Any = None) -> Any:
+        """The allowed tokens `within` a mask, less some that the first filter would drop anyway."""
+        leading = self._leading_allowed(logits, params, history, within)
         mask = np.zeros(self._tokens.count, bool)
         if leading is not None:
             mask[leading] = True
@@ -75,22 +76,26 @@ class Matcher:
                 if not len(asked):
                     break
                 mask[self._allowed_among(asked)] = True
-        return mask
+        return mask if within is None else mask & within
 
-    def _leading_allowed(self, logits: Any, params: SamplingParams, history: Any) -> Any:
+    def _leading_allowed(self, logits: Any, params: SamplingParams, history: Any, within: Any) -> Any:
         """Allowed tokens that are sure to include all that top-k keeps, or None if that is not sure."""
         recipe = recipe_of(params)
         count = 4 * recipe.first_count + 32
         if not recipe.first_count or count >= self._tokens.count or not recipe.scoring <= _LOCAL_RULES:
             return None
-        # A token whose score may change is always asked about, and is never counted on.
+        # A token whose score may change, or that may be forced, is always asked about and never counted on.
         changing = np.zeros(self._tokens.count, bool)
         changing[self._tokens.ends] = True
+        changing[list((params.forced_ids or {}).values())] = True
+        if params.thinking_budget is not None:
+            changing[list(closing_of(params))] = True
         if recipe.scoring:
             changing[history] = changing[list(params.logit_bias or ())] = True
         scores = sanitize(np.asarray(logits, np.float32)[: self._tokens.count])
         leading = scores >= np.partition(scores, -count)[-count]
         allowed = self._allowed_among(np.flatnonzero(leading | changing))
+        allowed = allowed if within is None else allowed[within[allowed]]
         return allowed if np.count_nonzero(~changing[allowed]) >= recipe.first_count else None
 
     def _allowed_among(self, ids: Any) -> Any:

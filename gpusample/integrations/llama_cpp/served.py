@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ...errors import ParameterError
 from ...params import SamplingParams
 from ...result import Result
+from ..banned_strings import BannedStrings
 from .model import Llama
 
 __all__ = ["ANSWERING", "Answering", "ServedLlama"]
@@ -15,6 +16,7 @@ __all__ = ["ANSWERING", "Answering", "ServedLlama"]
 
 class Answering(NamedTuple):
     params: SamplingParams
+    banned: BannedStrings | None
     client_left: Callable[[], bool]
 
 
@@ -48,12 +50,17 @@ class ServedLlama(Llama):
             raise ParameterError(
                 "logit_bias", "no token is left: the grammar, logit_bias and ignore_eos ban all"
             )
+        return token
+
+    def _on_release(self, token: int, result: Result) -> None:
         if result.logprobs is not None and token != self.token_bos():  # the server reports none for that one
             top = zip(result.top_ids[0].tolist(), result.top_logprobs[0].tolist(), strict=True)
             logprobs = {each: logprob for each, logprob in top if each >= 0}
             logprobs.pop(token, None)
             self._unreported.append({token: float(result.logprobs[0])} | logprobs)
-        return token
+
+    def _banned(self) -> BannedStrings | None:
+        return ANSWERING.get().banned
 
     def _with_our_logprobs(self, reply: Any) -> Any:
         """Puts the logprobs after sampling, drawn token first, in place of the server's raw ones."""

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, partialmethod
 from typing import Any
 from unittest import mock
@@ -20,7 +20,6 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from ...errors import ParameterError
-from ...params import SamplingParams
 from .bodies import BodyReader, in_json_words
 from .served import ANSWERING, Answering, ServedLlama
 
@@ -32,9 +31,11 @@ _BODIES: dict[Any, Any] = {
 }
 
 
-def create_app(settings: Settings, backend: str, plan: str) -> FastAPI:
+def create_app(settings: Settings, backend: str, plan: str, banned_strings: Iterable[str] = ()) -> FastAPI:
     class Placed(ServedLlama):
-        __init__ = partialmethod(ServedLlama.__init__, backend=backend, plan=plan)
+        __init__ = partialmethod(
+            ServedLlama.__init__, backend=backend, plan=plan, banned_strings=banned_strings
+        )
 
     # The server has no argument for the class that it loads. A CONFIG_FILE would displace every setting.
     with mock.patch.object(llama_cpp, "Llama", Placed), mock.patch.dict(os.environ):
@@ -72,8 +73,8 @@ class _Front(RouteErrorHandler):
         body = None
         try:
             given = await _json_of(request)
-            params, body = await run_in_threadpool(self._reader.read, given, _BODIES[self._behind])
-            reply = await self._call_behind(request, params, body)
+            params, banned, body = await run_in_threadpool(self._reader.read, given, _BODIES[self._behind])
+            reply = await self._call_behind(request, partial(Answering, params, banned), body)
         except (ClientDisconnect, ConnectionAbortedError):
             return Response(status_code=400)  # which nobody reads
         except ValueError as error:
@@ -84,10 +85,10 @@ class _Front(RouteErrorHandler):
             sender.keywords["llama_call"] = partial(self._chunks, body, sender.keywords["llama_call"])
         return reply
 
-    async def _call_behind(self, request: Request, params: SamplingParams, body: Any) -> Any:
+    async def _call_behind(self, request: Request, answering: Callable[..., Answering], body: Any) -> Any:
         """The server notices a client that leaves a stream, but would finish a whole reply for nobody."""
         leaving = asyncio.ensure_future(request.receive())
-        ANSWERING.set(Answering(params, lambda: leaving.done() and not leaving.cancelled()))
+        ANSWERING.set(answering(lambda: leaving.done() and not leaving.cancelled()))
         try:
             return await self._behind(request, body)
         finally:

@@ -1,11 +1,14 @@
 """What grammars and requests need to know about a model's tokens. Each table is made at its first use."""
 
-import ctypes
+import weakref
 from functools import cached_property
 from typing import Any
 
 import llama_cpp
 import numpy as np
+
+from ...params import SamplingParams
+from ...vocabulary import Vocabulary
 
 __all__ = ["Tokens"]
 
@@ -14,6 +17,15 @@ class Tokens:
     def __init__(self, llama: llama_cpp.Llama) -> None:
         self.handle: Any = llama_cpp.llama_model_get_vocab(llama.model)
         self.count = llama.n_vocab()
+        self._llama = weakref.ref(llama)  # a circle would keep a dropped model in memory
+
+    def mask_for_min_tokens(self, mask: Any, params: SamplingParams, position: int) -> Any:
+        """A mask rather than stop tokens, because `generate` may go on past the end of a text."""
+        if position >= params.min_tokens:
+            return mask
+        unended = np.ones(self.count, bool) if mask is None else mask.copy()
+        unended[self.ends[self.ends != (params.forced_ids or {}).get(position, -1)]] = False
+        return unended if unended.any() else mask  # a grammar may allow nothing but the end
 
     @cached_property
     def ends(self) -> Any:
@@ -23,14 +35,7 @@ class Tokens:
     @cached_property
     def pieces(self) -> list[bytes]:
         """Each token's bytes, as a grammar sees them."""
-        pieces, buffer = [], ctypes.create_string_buffer(1)
-        for token in range(self.count):
-            while (
-                size := llama_cpp.llama_token_to_piece(self.handle, token, buffer, len(buffer), 0, True)
-            ) < 0:
-                buffer = ctypes.create_string_buffer(-size)
-            pieces.append(buffer.raw[:size])
-        return pieces
+        return list(map(Vocabulary.from_tokenizer(self._llama()).token_bytes, range(self.count)))
 
     @cached_property
     def prefix_tree(self) -> list[tuple[Any, Any]]:
