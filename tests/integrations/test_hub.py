@@ -133,6 +133,22 @@ def test_a_stop_string_across_tokens_is_never_streamed(hub):
     assert chunks[-1].usage.completion_tokens == len(chunks) - 2
 
 
+def test_a_loop_ends_a_choice_with_its_held_text(hub):
+    loops = {"repetition_detection": {"max_pattern_size": 2, "min_count": 3}}
+    (choice,) = hub.ask(logit_bias={"260": 100}, stop=" the end", extra_body=loops).choices
+    assert (choice.message.content, choice.finish_reason) == (" the the the", "repetition")
+
+
+def test_settings_may_be_text(hub, model):
+    settings = {"dry_multiplier": 0.8, "dry_sequence_breakers": ["The Narrator:"], "bad_words": ["tapestry"]}
+    settings |= {"thinking_token_budget": 1, "reasoning_budget_start_tag": "<|im_start|>"}
+    settings |= {"reasoning_budget_end_tags": "<|im_end|>", "reasoning_budget_message": "Enough"}
+    assert hub.texts("Hi", extra_body=settings) == ["Enough"]
+    params = hub.sampler.opened[0].params
+    assert model.vocabulary.encode("The Narrator:") in params.dry_breaker_sequences
+    assert model.vocabulary.encode(" tapestry") in params.bad_words_ids
+
+
 def test_the_stop_token_ends_a_choice_unseen(hub):
     reply = hub.ask(logit_bias={str(END): 100}, logprobs=True, max_tokens=4, extra_body={"min_tokens": 1})
     choice = reply.choices[0]
@@ -159,7 +175,10 @@ def test_a_refusal_names_its_parameter(hub):
         ("seed", "seven"),
         ("logit_bias", {"49152": 1}),
         ("top_logprobs", 2),
-        ("mirostat", 2),
+        ("mirostat", 1),
+        ("banned_strings", ["owl"]),
+        ("logprob_token_ids", [5]),
+        ("thinking_token_budget", 5),  # this model has no markers
         ("n", 0),
         ("n", 9),
         ("max_tokens", True),

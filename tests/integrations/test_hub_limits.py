@@ -29,8 +29,8 @@ def patterns(count):
 
 
 def test_a_size_past_its_limit_is_refused_before_any_work(hub, model, monkeypatch):
-    tokenized, tokenize = [], model.tokenize
-    monkeypatch.setattr(model, "tokenize", lambda text: tokenized.append(text) or tokenize(text))
+    tokenized, encode = [], model.vocabulary.encode
+    monkeypatch.setattr(model.vocabulary, "encode", lambda text: tokenized.append(text) or encode(text))
     for name, value, limit in [
         ("bad_words", words(30_000), 1024),
         ("bad_words", words(1025), 1024),

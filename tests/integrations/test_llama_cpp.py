@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -89,6 +90,14 @@ def test_tokens_are_the_samplers(model_path, backend):
     with gs.Sampler(llama.n_vocab(), backend="cpu") as sampler:
         sequence = sampler.add(params.replace(penalize_prompt="none"), prompt)
         assert tokens == [sampler.step(row, [sequence]).tolist()[0] for row in logits]
+
+
+def test_a_banned_string_does_not_come_in_any_case_or_spelling(llama, monkeypatch):
+    assert "Paris" in complete(llama, "The capital of France is", temperature=0)
+    monkeypatch.setattr(llama, "banned_strings", ["PARIS", "is the"])
+    text = complete(llama, "The capital of France is", temperature=0)
+    assert not re.search("paris|is the", text, re.IGNORECASE)
+    assert len(text.split()) > 4
 
 
 def test_a_seed_repeats(llama):

@@ -15,7 +15,7 @@ import gpusample as gs
 llama_cpp = pytest.importorskip("llama_cpp")
 openai = pytest.importorskip("openai")
 pydantic = pytest.importorskip("pydantic")
-pytest.importorskip("gguf")
+gguf = pytest.importorskip("gguf")
 
 from integrations.serving import serving  # noqa: E402
 
@@ -29,6 +29,8 @@ MESSAGES = [{"role": "user", "content": "Hello"}]
 # Without a change, this draws from two tokens for ever, so penalties have much to count.
 REPEATING = {"logit_bias": {"300": 20, "301": 20}, "min_p": 0, "top_p": 1}
 HOT = {"temperature": 4, "min_p": 0}
+LETTERS = {"logit_bias": [["#", 60], ["%", 60]], "temperature": 3, "min_p": 0, "top_p": 1}
+ADAPTIVE = {"samplers": ["top_k", "adaptive_p"], "adaptive_target": 0.2}
 DRY = REPEATING | {"dry_multiplier": 3}
 
 
@@ -86,7 +88,7 @@ def steps_of(llama, body, count=32):
     """The results of a `Sampler` with the body's settings, on the stock class's logits."""
     defaults = gs.SamplingParams.from_llama_cpp({"seed": 7}).replace(stop_token_ids=[END])
     params = gs.SamplingParams.from_llama_cpp(
-        body, defaults=defaults, tokenize=lambda text: llama.tokenize(text.encode(), add_bos=False)
+        body, defaults=defaults, vocabulary=gs.Vocabulary.from_tokenizer(llama)
     )
     llama.reset()
     tokens = llama.tokenize(PROMPT.encode())
@@ -126,6 +128,13 @@ def steps_of(llama, body, count=32):
         (DRY, {"dry_allowed_length": 5}),
         (DRY, {"dry_penalty_last_n": 5}),
         (DRY, {"dry_sequence_breakers": [300]}),
+        (LETTERS | {"dry_multiplier": 3}, {"dry_sequence_breakers": ["#%"]}),
+        (LETTERS, {"bad_words": ["#%"]}),
+        (HOT, {"mirostat": 2}),
+        (HOT, {"mirostat_mode": 2, "mirostat_tau": 11}),
+        (HOT | {"mirostat": 2, "mirostat_tau": 2}, {"mirostat_eta": 2}),
+        (HOT, ADAPTIVE),
+        (HOT | ADAPTIVE, {"adaptive_decay": 0}),
         ({}, {"logit_bias": [["x", 10], [5, False]]}),
         ({"logit_bias": {END: 100}}, {"ignore_eos": True}),
     ],
@@ -155,6 +164,84 @@ def test_logprobs_are_the_samplers(client, llama, stream, processed):
     for top, result in zip((top for each in reports for top in each.top_logprobs), results, strict=True):
         likeliest = [logprob for logprob in result.top_logprobs[0] if logprob > -math.inf]
         assert sorted(top.values(), reverse=True)[:3] == pytest.approx(likeliest, abs=1e-4)
+
+
+def test_a_bias_outside_the_vocabulary_is_skipped_as_in_llama_cpp(client):
+    assert complete(client, logit_bias={VOCAB: 1}).choices == complete(client).choices
+
+
+def ending(reply):
+    """The text and the finish reason of a chat, streamed or not."""
+    if isinstance(reply, openai.Stream):
+        chunks = list(reply)
+        return joined(chunks), chunks[-1].choices[0].finish_reason
+    return reply.choices[0].message.content, reply.choices[0].finish_reason
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_loop_ends_the_reply(client, stream):
+    body = {"logit_bias": [["#", 60]], "repetition_detection": {"max_pattern_size": 2, "min_count": 4}}
+    assert ending(chat(client, stream, **body)) == ("####", "length")
+    assert ending(chat(client, stream, min_tokens=6, **body)) == ("######", "length")
+
+
+@pytest.mark.parametrize("key", ["banned_strings", "banned_tokens"])
+def test_banned_strings(client, key):
+    body = LETTERS | {key: ["###", "%#%"]}
+    assert re.search("###|%#%", ending(chat(client, **LETTERS))[0])
+    text, _ = whole = ending(chat(client, **body))
+    assert len(text) >= 32
+    assert not re.search("###|%#%", text)
+    assert ending(chat(client, True, **body)) == whole
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_banned_strings_under_a_grammar_and_at_a_dead_end(client, stream):
+    body = {"grammar": 'root ::= "<" ("yes" | "no" | "maybe")', "banned_strings": ["YES", "maybe"]}
+    assert ending(chat(client, stream, **body)) == ("<no", "stop")
+    body["banned_strings"].append("no")
+    assert ending(chat(client, stream, **body)) == ("<", "length")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("processed", [False, True])
+def test_logprobs_are_of_the_tokens_that_stayed(client, llama, stream, processed):
+    body = LETTERS | {"top_k": 2, "n_probs": 2, "post_sampling_probs": processed, "banned_strings": ["#%#"]}
+    reply = complete(client, stream, **body)
+    reports = [each.choices[0].logprobs for each in (reply if stream else [reply])]
+    places = [
+        place
+        for each in reports
+        if each
+        for place in zip(each.tokens, each.token_logprobs, each.top_logprobs, strict=True)
+    ]
+    assert len(places) == 32
+    assert all(top[token] == logprob for token, logprob, top in places)
+    if not processed:
+        prompt = llama.tokenize(PROMPT.encode())
+        tokens = [llama.tokenize(token.encode(), add_bos=False)[0] for token, *_ in places]
+        llama.reset()
+        llama.eval(prompt + tokens)
+        rows = llama.logits_to_logprobs(llama.scores[len(prompt) - 1 : llama.n_tokens - 1])
+        assert [logprob for _, logprob, _ in places] == pytest.approx(rows[range(32), tokens], abs=0.05)
+
+
+def test_the_servers_banned_strings_and_the_models_own_thinking_markers(tmp_path, monkeypatch):
+    names, kinds = gguf.GGUFWriter.add_token_list, gguf.GGUFWriter.add_token_types
+    markers, own = ["<think>", "</think>"], [gguf.TokenType.USER_DEFINED] * 2
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            gguf.GGUFWriter, "add_token_list", lambda w, old: names(w, [*old[:-4], *markers, *old[-2:]])
+        )
+        patch.setattr(
+            gguf.GGUFWriter, "add_token_types", lambda w, old: kinds(w, [*old[:-4], *own, *old[-2:]])
+        )
+        write_random_model(tmp_path / "thinking.gguf", VOCAB, width=64, layers=1)
+    with serving(str(tmp_path / "thinking.gguf"), "--banned-strings", "%", "$") as server:
+        body = {"prompt": "one<think>", "max_tokens": 7, "reasoning_budget_tokens": 3}
+        body |= {"logit_bias": [["#", 40], ["%", 80], ["&", 120]], "banned_strings": ["&"]}
+        reply = complete(server.client, reasoning_budget_message="!", **body)
+        assert reply.choices[0].text == "###!</think>##"
 
 
 def test_a_chats_logprobs(client):
@@ -269,20 +356,27 @@ def test_a_disconnect_frees_the_model(client, leaves):
     "body",
     [
         {"temperature": "hot"},
-        {"top_k": 1.5},
+        {"top_k": "many"},
         {"top_p": True},
         {"seed": "7"},
         {"repeat_penalty": 0},
         {"repeat_last_n": -2},
         {"dry_multiplier": -1},
-        {"dry_sequence_breakers": ["several tokens"], "dry_multiplier": 1},
+        {"dry_sequence_breakers": ["long" * 99], "dry_multiplier": 1},
         {"dry_sequence_breakers": [-1], "dry_multiplier": 1},
-        {"logit_bias": {VOCAB: 1}},
+        {"logit_bias": {"5": "much"}},
         {"logit_bias": [[5, None]]},
         {"ignore_eos": "yes"},
         {"samplers": ["infill"]},
-        {"mirostat": 2},
-        {"mirostat_mode": 2},
+        {"mirostat": 1},
+        {"mirostat_mode": 1},
+        {"mirostat_tau": -1, "mirostat": 2},
+        {"banned_strings": "one"},
+        {"banned_strings": [""]},
+        {"banned_tokens": [5]},
+        {"repetition_detection": {"max_pattern_size": 3}},
+        {"reasoning_budget_tokens": 5},
+        {"logprob_token_ids": [5]},
         {"tfs_z": 0.5},
         {"n_probs": 1000},
         {"top_logprobs": 2},

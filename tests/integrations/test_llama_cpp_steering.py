@@ -117,6 +117,50 @@ def test_a_reused_prefix_counts_as_a_prompt_and_brings_no_running_value(llama):
     assert (tokens[0], tokens[4]) == (80, end)
 
 
+def test_extra_takes_llama_cpps_keys_with_text(llama):
+    keys = {"dry_multiplier": 2, "dry_sequence_breakers": ["#%"], "bad_words": ["#"], "ignore_eos": True}
+    keys |= {
+        "reasoning_budget_tokens": 3,
+        "reasoning_budget_start_tag": "[",
+        "reasoning_budget_end_tags": "]",
+    }
+    keys |= {"repetition_detection": {"max_pattern_size": 9, "min_count": 4}}
+    keys |= {"samplers": ["dry", "temperature", "adaptive_p"], "adaptive_target": 0.4}
+    start, end = ids_of(llama, "[]")
+    expected = P(
+        dry_multiplier=2,
+        dry_window=64,
+        **llama.vocabulary.dry_breakers(["#%"]),
+        bad_words_ids=[*llama.vocabulary.bad_words(["#"]), [END]],
+        thinking_budget=3,
+        thinking_start_ids=[start],
+        thinking_end_ids=[end],
+        loop_max_period=9,
+        loop_count=4,
+        adaptive_target=0.4,
+        order=["temperature"],
+    )
+    assert Llama(llama.model_path, extra=keys, backend="cpu", **OPTIONS).extra == expected
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"temperature": 1},
+        {"mirostat": 2},
+        {"repeat_last_n": -1},
+        {"banned_strings": ["a"]},
+        {"dry_multipler": 1},
+        {"adaptive_target": 0.4},
+    ],
+    ids=str,
+)
+def test_no_key_of_extra_is_dropped(llama, keys):
+    with pytest.raises(gs.ParameterError, match=next(iter(keys))):
+        llama.extra = keys
+    assert llama.extra == P()
+
+
 def test_a_forced_end_beats_min_tokens(llama):
     only(llama, "a", min_tokens=9, forced_ids={2: END})
     assert reply_of(llama) == ("aa", "stop")
