@@ -1,4 +1,4 @@
-"""Banned strings, loops, forced tokens and running values in our `Llama`, on a small model with random weights."""
+"""Banned strings, loops, forced tokens and running values in our `Llama`, on a small random model."""
 
 import gc
 import itertools

@@ -4,10 +4,12 @@ import json
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import gpusample as gs
 from gpusample.integrations.vllm.settings import read_request, read_xargs
+from gpusample.integrations.vllm.slots import Slots
 from gpusample.integrations.vllm.support import check_version
 
 
@@ -82,6 +84,31 @@ def test_a_nested_setting_arrives_as_json_text():
     for text in ("[[8,", "[" * 60_000):
         with pytest.raises(gs.ParameterError, match="dry_breaker_sequences is text, but not valid JSON"):
             params_of(dry_breaker_sequences=text)
+
+
+@pytest.mark.parametrize("fate", ["resumes", "comes back with other tokens", "is aborted"])
+def test_a_preempted_requests_running_value(fate):
+    batch = SimpleNamespace(idx_mapping_np=np.array([1]), has_prefill=False)
+    with gs.Sampler(8, backend="cpu") as sampler:
+        slots = Slots(sampler, 2)
+        slots.open(1, gs.SamplingParams(mirostat_tau=1, seed=1))
+        (sequence,) = slots.rows(batch)
+        states = []
+        for _ in range(5):
+            sampler.step(np.arange(8.0), [sequence])
+            states.append(sequence.snapshot())
+        slots.set_aside(1, "request")
+        slots.close(1)
+        if fate == "resumes":  # without its last two tokens
+            assert slots.resume(1, "request", states[2]["tokens"])
+            assert slots.rows(batch)[0].snapshot() == states[2]
+            return
+        if fate == "is aborted":
+            slots.forget("request")
+        else:
+            assert not slots.resume(1, "request", [0, 0])
+        with pytest.raises(gs.ParameterError, match="closed"):
+            sequence.snapshot()
 
 
 def test_forcing_is_refused_under_a_grammar():

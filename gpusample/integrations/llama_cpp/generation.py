@@ -12,10 +12,10 @@ from ..banned_strings import BannedStrings, Watcher
 from .grammar import Matcher
 from .tokens import Tokens
 
-__all__ = ["DeadEnd", "Generation"]
+__all__ = ["DeadEndError", "Generation"]
 
 
-class DeadEnd(Exception):
+class DeadEndError(Exception):
     """Every token that could come next leads to a banned string."""
 
 
@@ -47,11 +47,11 @@ class Generation:
         self._latest = self._sampler.step(logits, [self._sequence], mask=mask)
         if unbanned is not None and self._latest.status[0] & Status.EMPTY:
             self.cut_short = True
-            raise DeadEnd
+            raise DeadEndError
         return self._latest
 
     def keep(self, token: int) -> bool:
-        """Takes the latest draw's token. False if that completed a banned string, which is then taken back."""
+        """Takes the latest draw's token. False if it completed a banned string, now taken back."""
         self.drawn.append(token)
         self._held.append(self._latest)
         if self._watcher and (count := self._watcher.add(token)):

@@ -24,7 +24,7 @@ from ...vocabulary.texts import MAX_WORDS, checked_texts
 from ..banned_strings import BannedStrings
 from .arguments import arguments_of, check_extra, check_single_draw, params_of, read_extra
 from .formats import checked_formats
-from .generation import DeadEnd, Generation
+from .generation import DeadEndError, Generation
 from .grammar import Matcher
 from .tokens import Tokens
 
@@ -118,7 +118,8 @@ class Llama(llama_cpp.Llama):
                 message = "llama-cpp-python drops logit_bias and logits_processor when given both"
                 raise ParameterError("logit_bias", f"{message}; put the bias in extra")
         completion = _Completion(arguments["stopping_criteria"], arguments["max_tokens"])
-        reply = super().create_completion(**arguments | {"stopping_criteria": completion})
+        arguments["stopping_criteria"] = completion
+        reply = super().create_completion(**arguments)
         if arguments["stream"]:
             return (completion.with_reason(chunk) for chunk in reply)
         return completion.with_reason(reply)
@@ -138,7 +139,8 @@ class Llama(llama_cpp.Llama):
         completion, room = arguments["stopping_criteria"], self.n_ctx() - len(prompt)
         if isinstance(completion, _Completion):
             arguments["stopping_criteria"] = completion.criteria
-            room = completion.max_tokens if 0 < (completion.max_tokens or 0) < room else room
+            if completion.max_tokens is not None and completion.max_tokens > 0:
+                room = min(room, completion.max_tokens)
         with self._drawer.add(self._params(arguments), prompt) as sequence:
             matchers, banned = partial(self._matcher, arguments), self._banned()
             generation = Generation(self._drawer, sequence, self._tokens, matchers, banned, room)
@@ -215,10 +217,11 @@ class Llama(llama_cpp.Llama):
         while not generation.cut_short:
             try:
                 token, sent = stream.send(sent), None
-            except (StopIteration, DeadEnd):
+            except (StopIteration, DeadEndError):
                 break
             if not generation.keep(token):  # the reuse of a prefix takes the KV cache back
-                stream = super().generate(**arguments | {"tokens": prompt + generation.drawn, "reset": True})
+                arguments.update(tokens=prompt + generation.drawn, reset=True)
+                stream = super().generate(**arguments)
             for token, result in generation.release():
                 self._on_release(token, result)
                 if (sent := (yield token)) is not None and self.banned_strings:
