@@ -25,6 +25,7 @@ UNSUPPORTED = (
 MAX_MESSAGES = 4096
 MAX_BAD_WORDS = 1024
 MAX_SETTING_BYTES = 1 << 15
+MAX_BREAKER_BYTES = 256  # each of DRY's breakers is sought in the whole vocabulary
 MAX_REPLY_LOGPROBS = 1 << 18
 
 Count = Annotated[int, Field(strict=True, ge=1)]
@@ -126,11 +127,13 @@ def _parse(raw: bytes) -> Body:
 def _check_setting(key: str, value: object) -> None:
     if key in UNSUPPORTED and value not in (None, []):
         raise gs.ParameterError(key, f"this hub does not support {key}; leave it out")
-    if key == "bad_words" and isinstance(value, list) and len(value) > MAX_BAD_WORDS:
+    plain = "".join(filter(str.isalnum, key)).lower()  # the reader takes `badWords` too
+    if plain == "badwords" and isinstance(value, list) and len(value) > MAX_BAD_WORDS:
         raise gs.ParameterError(key, f"{key} may hold at most {MAX_BAD_WORDS} words")
+    most = MAX_BREAKER_BYTES if plain == "drysequencebreakers" else MAX_SETTING_BYTES
     # Allowed ids are cheap, and may be most of the vocabulary.
-    if key != "allowed_token_ids" and len(pydantic_core.to_json(value)) > MAX_SETTING_BYTES:
-        raise gs.ParameterError(key, f"{key} may take at most {MAX_SETTING_BYTES} bytes of JSON")
+    if key != "allowed_token_ids" and len(pydantic_core.to_json(value)) > most:
+        raise gs.ParameterError(key, f"{key} may take at most {most} bytes of JSON")
 
 
 def _max_tokens(body: Body, params: gs.SamplingParams, prompt_tokens: int, context_length: int) -> int:
