@@ -16,12 +16,16 @@ from .scheduler import Choice, Delta
 from .text import TextStream
 
 # Answering as if these had not been sent would mislead the client.
-UNSUPPORTED = ("tools", "functions", "audio", "web_search_options", "grammar", "structured_outputs")
+UNSUPPORTED = (
+    *("tools", "functions", "audio", "web_search_options", "grammar", "structured_outputs"),
+    *("banned_strings", "banned_tokens"),  # these need a KV cache that goes back
+)
 
 # All clients share the interpreter and the turns, so whatever costs time by its size has a limit.
 MAX_MESSAGES = 4096
 MAX_BAD_WORDS = 1024
 MAX_SETTING_BYTES = 1 << 15
+MAX_BREAKER_BYTES = 256  # each of DRY's breakers is sought in the whole vocabulary
 MAX_REPLY_LOGPROBS = 1 << 18
 
 Count = Annotated[int, Field(strict=True, ge=1)]
@@ -93,7 +97,11 @@ def open_chat(raw: bytes, model: Model, sampler: gs.Sampler) -> Chat:
     schema = body.response_format.rules() if body.response_format else None
     for key, value in {**settings, "response_format": schema}.items():
         _check_setting(key, value)
-    params = gs.SamplingParams.from_openai(settings, defaults=model.defaults, tokenize=model.tokenize)
+    params = gs.SamplingParams.from_openai(settings, defaults=model.defaults, vocabulary=model.vocabulary)
+    if params.logprob_token_ids:  # OpenAI's reply has no place for them
+        raise gs.ParameterError(
+            "logprob_token_ids", "this hub does not support logprob_token_ids; leave it out"
+        )
     prompt = model.prompt([message.for_template() for message in body.messages])
     max_tokens = _max_tokens(body, params, len(prompt), model.context_length)
     matcher = None if schema is None else compile_schema(schema, model.pieces)
@@ -119,11 +127,13 @@ def _parse(raw: bytes) -> Body:
 def _check_setting(key: str, value: object) -> None:
     if key in UNSUPPORTED and value not in (None, []):
         raise gs.ParameterError(key, f"this hub does not support {key}; leave it out")
-    if key == "bad_words" and isinstance(value, list) and len(value) > MAX_BAD_WORDS:
+    plain = "".join(filter(str.isalnum, key)).lower()  # the reader takes `badWords` too
+    if plain == "badwords" and isinstance(value, list) and len(value) > MAX_BAD_WORDS:
         raise gs.ParameterError(key, f"{key} may hold at most {MAX_BAD_WORDS} words")
+    most = MAX_BREAKER_BYTES if plain == "drysequencebreakers" else MAX_SETTING_BYTES
     # Allowed ids are cheap, and may be most of the vocabulary.
-    if key != "allowed_token_ids" and len(pydantic_core.to_json(value)) > MAX_SETTING_BYTES:
-        raise gs.ParameterError(key, f"{key} may take at most {MAX_SETTING_BYTES} bytes of JSON")
+    if key != "allowed_token_ids" and len(pydantic_core.to_json(value)) > most:
+        raise gs.ParameterError(key, f"{key} may take at most {most} bytes of JSON")
 
 
 def _max_tokens(body: Body, params: gs.SamplingParams, prompt_tokens: int, context_length: int) -> int:

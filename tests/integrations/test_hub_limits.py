@@ -29,13 +29,15 @@ def patterns(count):
 
 
 def test_a_size_past_its_limit_is_refused_before_any_work(hub, model, monkeypatch):
-    tokenized, tokenize = [], model.tokenize
-    monkeypatch.setattr(model, "tokenize", lambda text: tokenized.append(text) or tokenize(text))
+    tokenized, encode = [], model.vocabulary.encode
+    monkeypatch.setattr(model.vocabulary, "encode", lambda text: tokenized.append(text) or encode(text))
     for name, value, limit in [
         ("bad_words", words(30_000), 1024),
         ("bad_words", words(1025), 1024),
         ("bad_words", ["long " * 10_000], 32_768),
-        ("dry_sequence_breakers", words(30_000), 32_768),
+        ("badWords", words(1025), 1024),
+        ("dry_sequence_breakers", words(30_000), 256),
+        ("drySequenceBreakers", json.dumps(words(40)), 256),
         ("logit_bias", dict.fromkeys(range(30_000), 1), 32_768),
         ("stop_token_ids", list(range(30_000)), 32_768),
         ("stop", words(17), 16),

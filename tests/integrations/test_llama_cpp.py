@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -91,6 +92,14 @@ def test_tokens_are_the_samplers(model_path, backend):
         assert tokens == [sampler.step(row, [sequence]).tolist()[0] for row in logits]
 
 
+def test_a_banned_string_does_not_come_in_any_case_or_spelling(llama, monkeypatch):
+    assert "Paris" in complete(llama, "The capital of France is", temperature=0)
+    monkeypatch.setattr(llama, "banned_strings", ["PARIS", "is the"])
+    text = complete(llama, "The capital of France is", temperature=0)
+    assert not re.search("paris|is the", text, re.IGNORECASE)
+    assert len(text.split()) > 4
+
+
 def test_a_seed_repeats(llama):
     assert complete(llama) == complete(llama) != complete(llama, seed=8)
 
@@ -157,7 +166,7 @@ def test_a_pickled_copy_keeps_its_settings(llama):
     ("arguments", "name"),
     [
         ({"grammar": llama_cpp.LlamaGrammar.from_string("root ::= missing"), "stream": True}, "grammar"),
-        ({"mirostat_mode": 2, "stream": True}, "mirostat_mode"),
+        ({"mirostat_mode": 1, "stream": True}, "mirostat_mode"),
         ({"tfs_z": 0.9}, "tfs_z"),
         ({"repeat_penalty": 0}, "repeat_penalty"),
         ({"logit_bias": {10**6: 1}}, "logit_bias"),
@@ -204,7 +213,16 @@ def test_a_character_is_allowed_though_its_first_byte_is_not(llama):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    "field", [{"top_k": 5}, {"seed": 1}, {"stop_token_ids": [2]}, {"logprobs": 0}], ids=str
+    "field",
+    [
+        {"top_k": 5},
+        {"seed": 1},
+        {"stop_token_ids": [2]},
+        {"logprobs": 0},
+        {"logprob_token_ids": [5]},
+        {"mirostat_tau": 3},
+    ],
+    ids=str,
 )
 def test_refused_extras(field):
     with pytest.raises(gs.ParameterError, match=next(iter(field))):
