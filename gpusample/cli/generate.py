@@ -32,11 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model-device", metavar="DEVICE", help="where PyTorch runs the model (default: cuda, else cpu)"
     )
     text = parser.add_argument_group("settings as text", "Each takes several, so put the prompt first.")
-    many: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "TEXT"}
-    text.add_argument("--banned-strings", **many, default=[], help="never written, in any letter case")
-    text.add_argument("--bad-words", **many, default=[], help="their usual tokens are banned")
+    many: dict[str, Any] = {"action": "extend", "metavar": "TEXT"}
     text.add_argument(
-        "--dry-breakers", **many | {"nargs": "*"}, help='where DRY ends a repeat (given bare: newline : " *)'
+        "--banned-strings", nargs="+", **many, default=[], help="never written, in any letter case"
+    )
+    text.add_argument("--bad-words", nargs="+", **many, default=[], help="their usual tokens are banned")
+    text.add_argument(
+        "--dry-breakers", nargs="*", **many, help='where DRY ends a repeat (given bare: newline : " *)'
     )
     text.add_argument(
         "--thinking-markers", nargs=2, metavar=("START", "END"), help="default: <think> </think>"

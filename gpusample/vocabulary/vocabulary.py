@@ -28,6 +28,8 @@ class Vocabulary:
         if isinstance(tokenizer, Vocabulary):
             return tokenizer
         adapted, key = adapt(tokenizer), id(tokenizer)
+        if not type(tokenizer).__weakrefoffset__:  # before tokenizers 0.23, nothing tells when one is freed
+            return cls(adapted, Pieces(*adapted.pieces()))
         if key not in _known or _known[key][0] != adapted.count():  # tokens can be added later
             _known[key] = adapted.count(), Pieces(*adapted.pieces())
             weakref.finalize(tokenizer, _known.pop, key, None)

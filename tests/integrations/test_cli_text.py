@@ -23,7 +23,7 @@ def tokenizer_with(*added):
 
 TOKENIZER = tokenizer_with("<think>", "</think>")
 VOCABULARY = gs.Vocabulary.from_tokenizer(TOKENIZER)
-LETTERS = ["--allowed-token-ids", ",".join(str(VOCABULARY.encode(each)[0]) for each in "abAB")]
+LETTERS = ["--allowed-token-ids", ",".join(str(VOCABULARY.encode(each)[0]) for each in "bjkqBJKQ")]
 
 
 @pytest.fixture
@@ -59,19 +59,19 @@ def used(monkeypatch):
 
 
 def test_banned_strings_from_a_flag_and_from_a_config(write):
-    plain, text = write(*LETTERS).lower(), write(*LETTERS, "--banned-strings", "aba", "BB")
-    assert "aba" in plain
-    assert "bb" in plain
+    plain = write(*LETTERS)
+    first, second = plain[:3].swapcase(), plain[10:12]
+    text = write(*LETTERS, "--banned-strings", first, second)
     assert len(text) == 24
-    assert "aba" not in text.lower()
-    assert "bb" not in text.lower()
-    assert write(*LETTERS, "--banned-strings", "aba", config={"banned_strings": ["BB"]}) == text
+    assert first.lower() not in text.lower()
+    assert second.lower() not in text.lower()
+    assert write(*LETTERS, "--banned-strings", first, config={"banned_strings": [second]}) == text
 
 
 def test_bad_words_from_a_flag_and_from_a_request(write):
-    assert "ab" in write(*LETTERS)
-    assert "ab" not in write(*LETTERS, "--bad-words", "ab")
-    assert "ab" not in write(*LETTERS, "--from", "openai", config={"bad_words": ["ab"]})
+    word = write(*LETTERS)[:2]
+    assert word not in write(*LETTERS, "--bad-words", word)
+    assert word not in write(*LETTERS, "--from", "openai", config={"bad_words": [word]})
 
 
 def test_dry_breakers_from_text(write, used):
@@ -97,9 +97,10 @@ def test_a_model_without_markers_is_told_the_flag(write, tmp_path):
 
 
 def test_a_models_forced_tokens_keep_transformers_meaning(write, tmp_path):
-    plain, last = write(*LETTERS, prompt="the the"), VOCABULARY.encode("A")[0]
+    plain = write(*LETTERS, prompt="the the")
+    (last,) = VOCABULARY.encode(plain[-1].swapcase())
     transformers.GenerationConfig(forced_bos_token_id=50, forced_eos_token_id=last).save_pretrained(tmp_path)
-    assert write(*LETTERS, prompt="the the") == plain[:-1] + "A" != plain
+    assert write(*LETTERS, prompt="the the") == plain[:-1] + plain[-1].swapcase()
 
 
 @pytest.mark.parametrize("flag", ["--banned-strings", "--bad-words", "--dry-breakers"])

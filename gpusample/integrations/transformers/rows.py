@@ -19,9 +19,11 @@ from ...sequence import Sequence
 from .job import Job
 
 ENDING = int(Status.STOP | Status.LOOP)
-_NO_STAGES = {
-    field.name: field.default for each in (*FILTERS.values(), *RUNNING_RULES) for field in each.fields
-} | {"stages": (), "order": ()}
+_STAGES: tuple[Any, ...] = (*FILTERS.values(), *RUNNING_RULES)
+_NO_STAGES = {field.name: field.default for each in _STAGES for field in each.fields} | {
+    "stages": (),
+    "order": (),
+}
 
 
 def logprob_fields(all_params: list[SamplingParams]) -> tuple[str, ...]:
