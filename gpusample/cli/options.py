@@ -160,7 +160,7 @@ def _from_config(
             own = own.replace(**{name: getattr(defaults, name) for name in (*_OF_THE_MODEL, *_MARKERS)})
         elif defaults:
             own = defaults
-        return own.replace(**needed)
+        return own.replace(**{name: ids for name, ids in needed.items() if not getattr(own, name)})
 
     source = args.source or (files.OWN if files.is_plainly_own(args.config, config) else None)
     reading = read_document(args.config, config, source, defaults_for, text)

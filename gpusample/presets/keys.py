@@ -66,7 +66,7 @@ class Setting(NamedTuple):
 
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _DRY, _XTC, _THINKING = ("dry_multiplier",), ("xtc_probability",), ("thinking_budget",)
-_REWINDS = "give the strings to the engine: banned_strings= or --banned-strings"
+_REWINDS = "move the strings to the engine's banned_strings= or --banned-strings"
 
 TABLE = (
     Setting("a temperature", "temperature temp", _one),

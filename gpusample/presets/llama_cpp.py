@@ -35,6 +35,7 @@ def _read(request: Request) -> Settings:
     topics.read_dry(request)
     _read_biases(request)
     topics.read_bad_words(request)
+    topics.read_token_bans(request)
     topics.ban_end_tokens(request, "ignore_eos")
     topics.ban_end_tokens(request, "ban_eos_token")
     topics.read_thinking(request)
@@ -105,7 +106,7 @@ SOURCE = Source(
         logprobs top_logprobs post_sampling_probs reasoning_budget_tokens thinking_budget_tokens
         reasoning_budget_start_tag reasoning_budget_end_tags reasoning_budget_message""",
     borrowed="""dynamic_temperature dynatemp_low dynatemp_high repetition_penalty_range bad_words
-        ban_eos_token min_tokens repetition_detection""",
+        custom_token_bans ban_eos_token min_tokens repetition_detection""",
     refused="tfs_z",
     others="""prompt stream stop n_predict n_keep n_discard n_indent n_cmpl n_ctx n_cache_reuse cache_prompt
         grammar grammar_lazy grammar_triggers json_schema preserved_tokens lora id_slot return_tokens

@@ -21,6 +21,7 @@ def _read(request: Request) -> Settings:
     topics.read_dry(request)
     request.set_biases("logit_bias", topics.bias_pairs(request))
     topics.read_bad_words(request)
+    topics.read_token_bans(request)
     topics.ban_end_tokens(request, "ban_eos_token")
     topics.read_stop_ids(request)
     topics.read_thinking(request)
@@ -44,7 +45,7 @@ SOURCE = Source(
         repeat_last_n repetition_penalty_range dry_multiplier dry_base dry_allowed_length dry_penalty_last_n
         dry_sequence_breakers mirostat mirostat_tau mirostat_eta adaptive_target adaptive_decay samplers
         ban_eos_token n_probs post_sampling_probs reasoning_budget_start_tag reasoning_budget_end_tags
-        reasoning_budget_message""",
+        reasoning_budget_message custom_token_bans""",
     refused="use_beam_search watermarking logits_processors",
     others="""model messages prompt suffix n best_of echo stop stream stream_options max_tokens
         max_completion_tokens response_format tools tool_choice parallel_tool_calls functions function_call

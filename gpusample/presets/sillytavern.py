@@ -13,6 +13,7 @@ from .request import Request, inside, mapping, member
 from .source import Source
 from .webui import read_numbers
 
+_ADDITIVE = ("frequency_penalty", "presence_penalty", "dry_multiplier")  # their order makes no difference
 # Its three lists as nobody has changed them.
 _UNCHANGED = {
     "samplers": orders.SWITCHABLE,
@@ -51,8 +52,8 @@ def _read_order(request: Request) -> tuple[str, ...]:
         lists["sampler_order"] = orders.from_numbers(request.settings["sampler_order"])
 
     def running(steps: Sequence[str]) -> list[str]:
-        on = orders.active(request, dict.fromkeys(steps))
-        return [step for step in on if step not in orders.DRAWS]
+        on = (step for step in orders.active(request, steps) if step not in orders.DRAWS)
+        return list(dict.fromkeys("additive" if step in _ADDITIVE else step for step in on))
 
     def agree(first: Sequence[str], second: Sequence[str]) -> bool:
         one, other = running(first), running(second)
@@ -66,7 +67,7 @@ def _read_order(request: Request) -> tuple[str, ...]:
             raise ParameterError(
                 keys[0], f"{keys[0]} and {keys[1]} give different orders; keep the one that your server reads"
             )
-    # A sampler that an older list lacks still runs: SillyTavern adds it.
+    # A sampler that an older list lacks still runs, after the others.
     steps = list(dict.fromkeys(lists.get(name, _UNCHANGED[name])))
     return orders.follow(request, name, steps)
 

@@ -63,7 +63,13 @@ def read(source: Source, document: object, base: Settings, text: Text, *, unquot
 
 def _unquoted(key: object, value: object) -> object:
     """Files have numbers and switches as text: all of a Modelfile's, YAML's 1e-3, and what people quote."""
-    if not (isinstance(value, str) and (setting := setting_of(key))) or setting.text:
+    if not (setting := setting_of(key)) or setting.text:
+        return value
+    return [_literal(each) for each in value] if isinstance(value, list) else _literal(value)
+
+
+def _literal(value: object) -> object:
+    if not isinstance(value, str):
         return value
     word = value.strip().lower()
     if word in ("true", "false"):

@@ -29,6 +29,12 @@ class Text:
             )
         return values.token_ids(key, self._tokenize(text))
 
+    def encode_within(self, key: str, text: object) -> tuple[int, ...]:
+        """As the model writes it in the middle of a text, which only a vocabulary can tell."""
+        if self.vocabulary is None:
+            return self.encode(key, text)
+        return self.vocabulary.encode(checked_text(key, text), within=True)
+
     def bad_words(self, key: str, given: object) -> Sequence[tuple[int, ...]]:
         """Each word bare and after a space."""
         if self.vocabulary is not None:

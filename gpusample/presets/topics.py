@@ -191,7 +191,7 @@ def ban_end_tokens(request: Request, name: str) -> None:
 
 
 def read_stop_ids(request: Request) -> None:
-    """`ignore_eos` leaves the model's end tokens free to be drawn, and they no longer end the text."""
+    """With `ignore_eos`, the model's end tokens no longer end the text."""
     name = "stop_token_ids"
     own = values.token_ids(name, request.settings[name]) if request.is_on(name) else ()
     inherited = request.base.stop_token_ids
@@ -242,9 +242,7 @@ def read_loops(request: Request) -> None:
 def usual_marker(text: Text, field: str) -> tuple[int, ...]:
     """Only a token of its own: text of several tokens merges with its neighbours, and would be missed."""
     name, tag = "thinking_budget", _THINKING_TAGS[field]
-    ids = text.encode(name, tag)
-    if text.vocabulary is not None:  # SentencePiece may put a space first
-        ids = tuple(token for token in ids if text.vocabulary.token_bytes(token).strip())
+    ids = text.encode_within(name, tag)
     if len(ids) != 1:
         raise ParameterError(
             name,
@@ -270,11 +268,11 @@ def read_thinking(request: Request) -> None:
                 tags, *others = tags
                 if any(other not in ("", tags) for other in others):
                     raise ParameterError(name, f"{name} holds several tags, and gpusample watches for one")
-            request.changes[field] = FIELD_CHECKS[field](name, request.text.encode(name, tags))
+            request.changes[field] = FIELD_CHECKS[field](name, request.text.encode_within(name, tags))
         elif not request.is_set(field):
             request.changes[field] = usual_marker(request.text, field)
     if message in request.settings:
-        words = request.text.encode(message, request.settings[message]) if request.is_on(message) else ()
+        words = request.is_on(message) and request.text.encode_within(message, request.settings[message])
         closing = (*words, *request["thinking_end_ids"]) if words else None
         request.changes["thinking_closing_ids"] = FIELD_CHECKS["thinking_closing_ids"](message, closing)
     elif request["thinking_end_ids"] != request.base.thinking_end_ids:

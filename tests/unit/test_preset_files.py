@@ -178,7 +178,7 @@ def test_sillytavern_follows_the_list_that_was_changed(read, changed, first):
         ),
         ({"typical": 1, "top_p": 1, "adaptive_target": 0.5}, "", {"min_p": 0.002, "adaptive_target": 0.5}),
         ({"rep_pen": 1.1, "mirostat": 2}, "", {"repetition_penalty": 1.1, "top_k": 0, "mirostat_tau": 5}),
-        ({"sampler_order": [6, 5]}, "", {"top_k": 0, "top_p": 1, "temperature": 0.75}),
+        ({"sampler_order": ["6", "5"]}, "", {"top_k": 0, "top_p": 1, "temperature": 0.75}),
         ({"model": [], "model_param": "m", "gendefaults": '{"top_k": 5}'}, "a.kcpps", {"top_k": 5}),
         ({"model_param": "m", "gendefaults": {"top_k": 5}}, "a.kcpps", {"top_k": 5, "top_p": 0.92}),
         (studio(), "", {"min_p": 0.05, "repetition_penalty": 1.1}),
@@ -206,6 +206,12 @@ def test_sillytavern_follows_the_list_that_was_changed(read, changed, first):
 def test_defaults_units_and_forms(read, content, name, fields):
     params = read(content, name or "settings.json")
     assert {field: getattr(params, field) for field in fields} == fields
+
+
+def test_sillytavern_lists_may_differ_where_it_makes_no_difference(read):
+    penalties = {"freq_pen": 0.1, "presence_pen": 0.1, "temperature_last": False}
+    changed = {"samplers": ["penalties", "temperature", "top_p"]}
+    assert running(read(tavern(**USUAL_LISTS | penalties | changed))) == ["temperature", "top_p"]
 
 
 def test_webui_xtc_spares_newline_and_the_end_tokens(read):
@@ -256,6 +262,7 @@ def test_source_decides_where_programs_differ(read):
         pytest.param("- " * 1500, "a.yaml", "not valid YAML", id="deep"),
         ('FROM x\nSYSTEM """a\nPARAMETER top_k 1', "Modelfile", "line 2"),
         ("FROM x\nPARAMETER top_k", "Modelfile", "line 2"),
+        ("FROM x\nPARAMETER top_k=5", "Modelfile", "line 2"),
         ("FROM x\nPARAMETER top_k 5 # few", "Modelfile", "top_k must be"),
         ("", "Modelfile", "no instruction"),
         (b"FROM Zo\xeb", "Modelfile", "UTF-8"),
