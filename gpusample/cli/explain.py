@@ -9,12 +9,12 @@ from ..errors import ParameterError
 from ..explainer import explain
 from ..explaining.explanation import require_matplotlib
 from ..vocabulary import Vocabulary
-from . import generate, options
+from . import options, prompting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Those of `generate`, so that one command line serves both."""
-    generate.add_arguments(parser)
+    prompting.add_arguments(parser)
     parser.set_defaults(max_tokens=1)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="saves the picture: .png, .svg, .pdf, ...")
 
@@ -39,18 +39,18 @@ def _check_one_step(args: argparse.Namespace, config: dict[str, Any] | None) -> 
 
 
 def run(args: argparse.Namespace) -> int:
-    generate._check(args)
+    prompting.check(args)
     config = options.read_config(args)
     _check_one_step(args, config)
     if args.plot:
         _check_plot(args.plot)
-    model, tokenizer = generate._load(args.model, args.model_device)
+    model, tokenizer = prompting.load(args.model, args.model_device)
 
     import torch
 
     vocabulary = Vocabulary.from_tokenizer(tokenizer)
-    params = generate._params(args, config, model, vocabulary)
-    inputs = generate._encode(args, model, tokenizer)
+    params = prompting.params_from(args, config, model, vocabulary)
+    inputs = prompting.encode(args, model, tokenizer)
     with torch.inference_mode():
         logits = model(**inputs).logits[0, -1]
     size = min(len(tokenizer), len(logits))

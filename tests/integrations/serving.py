@@ -12,9 +12,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import openai
+import pytest
+
+from benchmarks.engines.llama_cpp import write_random_model
 
 ROOT = Path(__file__).parents[2]
 KEY = "the-right-key"
+VOCAB, END, CONTEXT = 2000, 1999, 32_768
+PROMPT = "one two one two"
+MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
 @contextlib.contextmanager
@@ -40,3 +46,35 @@ def serving(model, *options, package_folder=ROOT):
                 process.wait(60)
             finally:
                 process.kill()
+
+
+@pytest.fixture(scope="module")
+def model_path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("gguf") / "random.gguf"
+    write_random_model(path, VOCAB, width=64, layers=1)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def server(model_path):
+    with serving(model_path, "--set", f"n_ctx={CONTEXT}") as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    earlier = len(server.log.read_text())
+    yield server.client
+    assert "Traceback" not in server.log.read_text()[earlier:]
+
+
+def complete(client, stream=False, **body):
+    # A reused prefix would change the logits in their last bits.
+    client.completions.create(model="", prompt="?", max_tokens=1)
+    body = {"seed": 7, "max_tokens": 32} | body
+    return client.completions.create(model="", prompt=PROMPT, stream=stream, extra_body=body)
+
+
+def chat(client, stream=False, **body):
+    body = {"seed": 7, "max_tokens": 32} | body
+    return client.chat.completions.create(model="", messages=MESSAGES, stream=stream, extra_body=body)

@@ -17,15 +17,15 @@ openai = pytest.importorskip("openai")
 pydantic = pytest.importorskip("pydantic")
 gguf = pytest.importorskip("gguf")
 
-from integrations.serving import serving  # noqa: E402
+from integrations import serving as served  # noqa: E402
+from integrations.serving import END, MESSAGES, PROMPT, VOCAB, chat, complete, serving  # noqa: E402
 
 from benchmarks.engines.llama_cpp import write_random_model  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /completions
 
-VOCAB, END, CONTEXT = 2000, 1999, 32_768
-PROMPT = "one two one two"
-MESSAGES = [{"role": "user", "content": "Hello"}]
+model_path, server, client = served.model_path, served.server, served.client
+
 # Without a change, this draws from two tokens for ever, so penalties have much to count.
 REPEATING = {"logit_bias": {"300": 20, "301": 20}, "min_p": 0, "top_p": 1}
 HOT = {"temperature": 4, "min_p": 0}
@@ -44,40 +44,8 @@ CALL = {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name"
 
 
 @pytest.fixture(scope="module")
-def model_path(tmp_path_factory):
-    path = tmp_path_factory.mktemp("gguf") / "random.gguf"
-    write_random_model(path, VOCAB, width=64, layers=1)
-    return str(path)
-
-
-@pytest.fixture(scope="module")
-def server(model_path):
-    with serving(model_path, "--set", f"n_ctx={CONTEXT}") as server:
-        yield server
-
-
-@pytest.fixture
-def client(server):
-    earlier = len(server.log.read_text())
-    yield server.client
-    assert "Traceback" not in server.log.read_text()[earlier:]
-
-
-@pytest.fixture(scope="module")
 def llama(model_path):
     return llama_cpp.Llama(model_path, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
-
-
-def complete(client, stream=False, **body):
-    # A reused prefix would change the logits in their last bits.
-    client.completions.create(model="", prompt="?", max_tokens=1)
-    body = {"seed": 7, "max_tokens": 32} | body
-    return client.completions.create(model="", prompt=PROMPT, stream=stream, extra_body=body)
-
-
-def chat(client, stream=False, **body):
-    body = {"seed": 7, "max_tokens": 32} | body
-    return client.chat.completions.create(model="", messages=MESSAGES, stream=stream, extra_body=body)
 
 
 def joined(chunks):
@@ -349,98 +317,3 @@ def test_a_disconnect_frees_the_model(client, leaves):
             headers = f"Host: here\r\nAuthorization: Bearer {client.api_key}\r\nContent-Length: 99"
             connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{{".encode())
     assert complete(client).choices[0].text == expected
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(
-    "body",
-    [
-        {"temperature": "hot"},
-        {"top_k": "many"},
-        {"top_p": True},
-        {"seed": "7"},
-        {"repeat_penalty": 0},
-        {"repeat_last_n": -2},
-        {"dry_multiplier": -1},
-        {"dry_sequence_breakers": ["long" * 99], "dry_multiplier": 1},
-        {"dry_sequence_breakers": [-1], "dry_multiplier": 1},
-        {"logit_bias": {"5": "much"}},
-        {"logit_bias": [[5, None]]},
-        {"ignore_eos": "yes"},
-        {"samplers": ["infill"]},
-        {"mirostat": 1},
-        {"mirostat_mode": 1},
-        {"mirostat_tau": -1, "mirostat": 2},
-        {"banned_strings": "one"},
-        {"banned_strings": [""]},
-        {"banned_tokens": [5]},
-        {"repetition_detection": {"max_pattern_size": 3}},
-        {"reasoning_budget_tokens": 5},
-        {"logprob_token_ids": [5]},
-        {"tfs_z": 0.5},
-        {"n_probs": 1000},
-        {"top_logprobs": 2},
-        {"min_tokens": -1},
-        {"max_tokens": "many"},
-        {"n": 2},
-        {"stop": 5},
-        {"grammar": "root ::= missing"},
-        {"grammar": 5},
-        {"json_schema": {"type": "colour"}},
-        {"response_format": {"type": "yaml"}},
-        {"tool_choice": CALL["tool_choice"]},
-        {"tools": [{"type": "function"}]},
-        {"messages": ["Hello"]},
-    ],
-    ids=str,
-)
-def test_a_bad_key_is_a_400_that_names_it(client, stream, body):
-    key = next(iter(body))
-    with pytest.raises(openai.BadRequestError) as caught:
-        chat(client, stream, **body)
-    message = caught.value.body["message"]
-    assert caught.value.param == key
-    assert key in message
-    assert not re.search(r"\b(None|True|False|SamplingParams)\b|\w=|\brow \d|-inf", message)
-
-
-@pytest.mark.parametrize(
-    ("message", "cause"),
-    [({"role": "king"}, "a role must be"), ({"role": "user", "content": 5}, "valid string")],
-)
-def test_a_bad_message_is_judged_by_its_own_role(client, message, cause):
-    with pytest.raises(openai.BadRequestError, match=cause):
-        chat(client, messages=[message])
-
-
-@pytest.mark.parametrize(
-    ("content", "param"),
-    [
-        (b"{", "the body"),
-        (b"[]", "the body"),
-        (b"\xff", "the body"),
-        (b'{"prompt": "\\ud800"}', "the body"),
-        (b'{"prompt": ["one", "two"]}', "prompt"),
-        (b'{"prompt": ""}', "prompt"),
-        (b'{"prompt": "one", "temperature": NaN}', "temperature"),
-    ],
-)
-def test_a_malformed_body_is_a_400(client, content, param):
-    with pytest.raises(openai.BadRequestError) as caught:
-        client.post("/completions", cast_to=object, content=content)
-    assert caught.value.param == param
-
-
-@pytest.mark.parametrize(
-    ("body", "cause"),
-    [
-        ({"prompt": "# " * CONTEXT}, "maximum context length"),
-        ({"grammar": 'root ::= "#"', "logit_bias": [["#", False]]}, "no token is left"),
-    ],
-)
-def test_a_failure_while_generating_reaches_the_client(client, body, cause):
-    with pytest.raises(openai.BadRequestError, match=cause):
-        complete(client, **body)
-    with pytest.raises(openai.APIError, match=cause):
-        list(complete(client, stream=True, **body))
-    assert complete(client).choices[0].text

@@ -13,7 +13,6 @@ from ...result import Status
 from ...rules.filters import FILTERS
 from ...rules.recipe import recipe_of
 from ...rules.running import RUNNING_RULES
-from ...rules.settings import logprob_count
 from ...sampler import Sampler
 from ...sequence import Sequence
 from .job import Job
@@ -28,9 +27,9 @@ _NO_STAGES = {field.name: field.default for each in _STAGES for field in each.fi
 
 def logprob_fields(all_params: list[SamplingParams]) -> tuple[str, ...]:
     """Those of a `Result` that the output gains."""
-    if all(logprob_count(each) is None for each in all_params):
-        return ()
     chosen = ("id_logprobs",) if any(each.logprob_token_ids for each in all_params) else ()
+    if all(each.logprobs is None for each in all_params):
+        return chosen
     return ("logprobs", "ranks", "top_ids", "top_logprobs", *chosen)
 
 
