@@ -274,7 +274,7 @@ uint lanes_running_sum(uint value) {
 #define PACKS 1u
 #define HELD (PACKS * PACK)
 #define BIAS_BY_CONTEXT 2139095040u
-#define AT_POSITION_0 4294967295u
+#define BEFORE_POSITION 2147483648u
 #define SHARPNESS 1.0e+01f
 #define INVERSE_WIDTH 3.3333333e+00f
 #define CHUNKS_AT_ONCE 12u
@@ -1084,9 +1084,10 @@ DEVICE float repeat_penalised(float score, uint length) {
 // The bias of the first case that fits the history's end. gpusample/layout/lists.py has their form.
 DEVICE uint bias_in_context(Row row, uint offset) {
     uint at = row.block + row_contexts_at + offset, end = history_length(row), matched = 0u, length = state[at];
-    if (length == AT_POSITION_0) {
-        at += either(position_of(row) == 0u, 0u, 2u);
-        length = either(position_of(row) == 0u, 0u, state[at]);
+    if (length >= BEFORE_POSITION) {
+        bool early = position_of(row) < length - BEFORE_POSITION;
+        at += either(early, 0u, 2u);
+        length = either(early, 0u, state[at]);
     }
     ROLLED while (matched < length) {
         bool fits = matched < end && token_at(row, end - 1u - matched) == state[at + 2u + matched];

@@ -175,7 +175,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define PACKS 1u
 #define HELD (PACKS * PACK)
 #define BIAS_BY_CONTEXT 2139095040u
-#define AT_POSITION_0 4294967295u
+#define BEFORE_POSITION 2147483648u
 
 // Words that only the host writes: in memory, or else in the launch itself.
 struct Table { const uint* memory; uint words[64]; };
@@ -636,9 +636,10 @@ DEVICE float repeat_penalised(float score, uint length) {
 // The bias of the first case that fits the history's end. gpusample/layout/lists.py has their form.
 DEVICE uint bias_in_context(Row row, uint offset) {
     uint at = row.block + row_contexts_at + offset, end = history_length(row), matched = 0u, length = state[at];
-    if (length == AT_POSITION_0) {
-        at += either(position_of(row) == 0u, 0u, 2u);
-        length = either(position_of(row) == 0u, 0u, state[at]);
+    if (length >= BEFORE_POSITION) {
+        bool early = position_of(row) < length - BEFORE_POSITION;
+        at += either(early, 0u, 2u);
+        length = either(early, 0u, state[at]);
     }
     ROLLED while (matched < length) {
         bool fits = matched < end && token_at(row, end - 1u - matched) == state[at + 2u + matched];

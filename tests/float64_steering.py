@@ -36,6 +36,7 @@ def scores(logits, params, prompt, accepted, mask):
         if ends_with(history, lead):
             biases[token] = biases.get(token, 0) + bias
     suppressed = [] if accepted else [[token] for token in params.begin_suppress_ids]
+    suppressed += [[token] for token in params.min_tokens_ids if len(accepted) < params.min_tokens]
     plain = {field.name: getattr(params, field.name) for field in fields(params)}
     plain.update(logit_bias=biases, bad_words_ids=[*params.bad_words_ids, *suppressed], dry_multiplier=0)
     values = float64.scores(logits, SimpleNamespace(**plain), prompt, accepted, mask)

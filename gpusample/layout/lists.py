@@ -15,12 +15,13 @@ from ..rules.recipe import recipe_of
 from ..rules.scoring.bias import biases_by_context
 from ..rules.scoring.dry import breakers_of
 from ..rules.settings import Settings
+from .needs import LISTED
 from .sizes import bitmap_words
 
 # No bias has these bits. Plus an offset into "contexts", they stand for one that depends on the history.
 BIAS_BY_CONTEXT = 0x7F800000
 HASH_MULTIPLIER = 0x9E3779B1
-AT_POSITION_0 = 0xFFFFFFFF  # in place of a context's length
+BEFORE_POSITION = 0x80000000  # plus that position, in place of a context's length
 
 
 def _bits(value: Any) -> int:
@@ -92,7 +93,10 @@ def _entries_and_contexts(settings: Settings, vocabulary: TokenRange) -> tuple[l
     A case is a length, a bias, and that many tokens, backwards. The first that fits counts. One has none.
     """
     held = settings.stop_token_ids if recipe_of(settings).operands["min_tokens"] else ()
-    suppressed, biases = set(settings.begin_suppress_ids), biases_by_context(settings)
+    suppressed = dict.fromkeys(settings.begin_suppress_ids, 1)  # with the position that frees each
+    if settings.min_tokens:
+        suppressed |= dict.fromkeys(settings.min_tokens_ids, min(settings.min_tokens, BEFORE_POSITION - 1))
+    biases = biases_by_context(settings)
     entries: list[int] = []
     contexts: list[int] = []
     for token in dict.fromkeys((*held, *biases, *suppressed)):
@@ -103,7 +107,8 @@ def _entries_and_contexts(settings: Settings, vocabulary: TokenRange) -> tuple[l
             entries += token - vocabulary.start, _bits(cases[0][1])
             continue
         entries += token - vocabulary.start, BIAS_BY_CONTEXT + len(contexts)
-        contexts += [AT_POSITION_0, _bits(-np.inf)] * (token in suppressed)
+        if token in suppressed:
+            contexts += BEFORE_POSITION + suppressed[token], _bits(-np.inf)
         for context, bias in cases:
             contexts += len(context), _bits(bias), *reversed(context)
     return entries, contexts
@@ -130,7 +135,6 @@ _MAKERS: dict[str, tuple[str, Callable[[Any, TokenRange], Any]]] = {
     "reported": ("logprob_token_ids", lambda settings, _: _counted(settings.logprob_token_ids)),
 }
 LISTS = (*_MAKERS, "entries", "contexts")
-_WITH_ENTRIES = frozenset({"min_tokens", "logit_bias", "sequence_bias", "begin_suppress_ids"})
 
 
 def lists_of(settings: Settings, vocabulary: TokenRange) -> dict[str, Any]:
@@ -140,6 +144,6 @@ def lists_of(settings: Settings, vocabulary: TokenRange) -> dict[str, Any]:
         for name, (field, make) in _MAKERS.items()
         if getattr(settings, field)
     }
-    if recipe_of(settings).scoring & _WITH_ENTRIES:
+    if recipe_of(settings).scoring & LISTED:
         lists["entries"], lists["contexts"] = _entries_and_contexts(settings, vocabulary)
     return lists

@@ -18,12 +18,9 @@ from .steps import usual_stages
 
 PENALTIES = frozenset({"repetition_penalty", "frequency_penalty", "presence_penalty"})
 SEARCHES = frozenset({"dry_multiplier", "no_repeat_ngram_size", "bad_words_ids"})  # these read the history
-COUNTED = PENALTIES | {
-    "logit_bias",
-    "sequence_bias",
-    "begin_suppress_ids",
-    "min_tokens",
-}  # in the count table
+# These give a token an entry in the count table, whatever the history.
+LISTED = frozenset({"logit_bias", "sequence_bias", "begin_suppress_ids", "min_tokens", "min_tokens_ids"})
+COUNTED = PENALTIES | LISTED
 RESCORING = frozenset({"guidance_scale", "round_bf16"})  # these change every score
 AMENDING = frozenset(rule.name for rule in AMENDMENTS)  # these need the amend kernel
 RUNNING = frozenset(rule.name for rule in RUNNING_RULES)

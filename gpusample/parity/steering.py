@@ -41,6 +41,9 @@ RULES: dict[str, list[Settings]] = {
         {"begin_suppress_ids": [A, D], "sequence_bias": [([B, D], 9), ([A, D], 3)], "logit_bias": {A: 2}},
         {"begin_suppress_ids": [1], "allowed_token_ids": [1, 2], "stop_token_ids": [2], "min_tokens": 3},
         {"begin_suppress_ids": [1], "allowed_token_ids": [1]},
+        {"min_tokens_ids": LIKELY, "min_tokens": 3, "begin_suppress_ids": [A, 7], "logit_bias": {7: 9, B: 1}},
+        {"min_tokens_ids": [A], "min_tokens": 2**40, "sequence_bias": [([B, A], 9)], "stop_token_ids": [C]},
+        {"min_tokens_ids": LIKELY, "begin_suppress_ids": [A]},
     ],
     "forced": [
         {"forced_ids": {0: 5, 2: A, 3: 1300, 9: 6}},

@@ -196,8 +196,8 @@ def read_stop_ids(request: Request) -> None:
     own = values.token_ids(name, request.settings[name]) if request.is_on(name) else ()
     inherited = request.base.stop_token_ids
     if request.flag("ignore_eos"):
-        if request["min_tokens"]:  # which holds back only stop tokens, so these are banned throughout
-            request.ban("ignore_eos", [[token] for token in inherited if token not in own])
+        if request["min_tokens"]:
+            request.changes["min_tokens_ids"] = tuple(dict.fromkeys((*request["min_tokens_ids"], *inherited)))
         inherited = ()
     request.changes[name] = tuple(dict.fromkeys((*own, *inherited)))
 

@@ -44,6 +44,7 @@ class AllFields:
     bad_words_ids: Sequence[Sequence[int]] = ()
     no_repeat_ngram_size: int = 0
     begin_suppress_ids: Sequence[int] = ()
+    min_tokens_ids: Sequence[int] = ()
     stop_token_ids: Sequence[int] = ()
     min_tokens: int = 0
     forced_ids: Mapping[int, int] | None = None

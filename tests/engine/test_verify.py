@@ -63,6 +63,7 @@ SETTINGS = {
     "sequence_bias": ([([2, 3], -2), ([3, 1, 2], 1)], {}),
     "dry_breaker_sequences": ([[3, 1]], DRY),
     "begin_suppress_ids": ([3], {}),
+    "min_tokens_ids": ([1, 3], {"min_tokens": 3}),
     "forced_ids": ({1: 0, 2: 0, 4: 8}, {}),
     "thinking_budget": (1, MARKERS),
     "thinking_start_ids": ([3], THINKING),

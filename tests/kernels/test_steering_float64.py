@@ -30,6 +30,7 @@ CASES = {
         {"logit_bias": {2: 0.75}, "repetition_penalty": 1.4},
     ),
     "begin_suppress_ids": ({"begin_suppress_ids": [0, 1, 3]}, {"top_k": 4}),
+    "min_tokens_ids": ({"min_tokens_ids": [1, 2, 3]}, {"min_tokens": 4}),
     "forced_ids": ({"forced_ids": {0: 5, 3: 2, 4: 2, 17: 0}}, {"bad_words_ids": [[5], [2, 2]], "top_k": 2}),
     "budget": ({"thinking_budget": 3}, THINKING),
     "no budget": ({"thinking_budget": 0}, THINKING | {"thinking_start_ids": [0, 1]}),

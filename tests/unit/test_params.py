@@ -61,6 +61,7 @@ EVERY_FIELD = {
     "sequence_bias": (((1, 2), -math.inf), ((3,), 0.5)),
     "dry_breaker_sequences": ((1, 2),),
     "begin_suppress_ids": (7,),
+    "min_tokens_ids": (8,),
     "forced_ids": {0: 3},
     "thinking_budget": 0,
     "thinking_start_ids": (1,),

@@ -207,12 +207,12 @@ def test_any_value_of_any_key_is_read_or_refused_by_a_key(source, value):
         assert isinstance(result, P) or result in keys
 
 
-def test_ignore_eos_with_min_tokens_neither_begins_with_the_end_token_nor_stops():
+def test_ignore_eos_with_min_tokens_holds_the_end_token_back_and_never_stops():
     params = P.from_openai({"ignore_eos": True, "min_tokens": 5, "temperature": 0}, defaults=MODEL)
     with gs.Sampler(4, backend="cpu") as sampler:
         sequence = sampler.add(params)
         steps = [sampler.step(np.float32([[0, 1, 9, 0]]), [sequence]) for _ in range(8)]
-    assert [step.tolist() for step in steps[:5]] == [[1]] * 5
+    assert [step.tolist() for step in steps] == [[1]] * 5 + [[2]] * 3
     assert not any(step.status.any() for step in steps)
 
 

@@ -28,6 +28,7 @@ BAD_VALUES = {
         1,
     ],
     "begin_suppress_ids": BAD_LISTS,
+    "min_tokens_ids": BAD_LISTS,
     "forced_ids": [{-1: 1}, {1: -1}, {0.5: 1}, {"0": 1}, {0: None}, {True: 1}, {2**32: 1}, [1], [(0, 1)]],
     "thinking_budget": [-1, 1.5, "1", True, NAN],
     "thinking_start_ids": BAD_LISTS,

@@ -98,6 +98,7 @@ def check_single_draw(arguments: Mapping[str, Any], params: SamplingParams, bann
         "adaptive_target": params.adaptive_target is not None,
         "banned_strings": banned_strings,
         **{name: getattr(params, name) for name in ("loop_max_period", "forced_ids", "begin_suppress_ids")},
+        "min_tokens_ids": params.min_tokens_ids,
     }
     for name in filter(asked.get, asked):
         raise ParameterError(name, f"{name} follows a whole text, and sample draws one token; use generate")

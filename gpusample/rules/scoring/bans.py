@@ -41,6 +41,8 @@ def _ban(scores: Floats, row: Row) -> None:
         scores[row.columns(due)] = -HUGE
     if row.position == 0:
         scores[row.columns(settings.begin_suppress_ids)] = -HUGE
+    if row.position < settings.min_tokens:
+        scores[row.columns(settings.min_tokens_ids)] = -HUGE
     if settings.no_repeat_ngram_size:
         context = settings.no_repeat_ngram_size - 1
         scores[row.columns(history[match_lengths(history, context) >= context])] = -HUGE
@@ -51,6 +53,7 @@ _FIELDS = (
     Field("bad_words_ids", Sequence[Sequence[int]], (), _check_words),
     Field("no_repeat_ngram_size", int, 0, partial(values.integer, low=0, high=MAX_MATCH)),
     Field("begin_suppress_ids", Sequence[int], (), values.token_ids),
+    Field("min_tokens_ids", Sequence[int], (), values.token_ids),
 )
 RULE = ScoreRule(
     fields=_FIELDS,
