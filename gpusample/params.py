@@ -176,7 +176,7 @@ def _read(source: str, settings: Any, defaults: object, text: Text, unquote: boo
         raise values.refusal("defaults", "a SamplingParams", defaults)
     if source == files.OWN:
         fields = (defaults or SamplingParams()).to_dict() | settings
-        return readers.Reading(SamplingParams.from_dict(fields), [], {})
+        return readers.Reading(SamplingParams.from_dict(fields), {}, {})
     base = defaults or SamplingParams(**SOURCES[source].defaults)
     return readers.read(SOURCES[source], settings, base, text, unquote=unquote)
 

@@ -30,7 +30,7 @@ def _check_plot(path: Path) -> None:
 
 
 def _check_one_step(args: argparse.Namespace, config: dict[str, Any] | None) -> None:
-    if args.banned_strings or (config or {}).get("banned_strings"):
+    if prompting.banned_strings(args, config):
         raise ParameterError(
             "banned_strings", "banned_strings act on later steps, and explain runs one; try --bad-words"
         )

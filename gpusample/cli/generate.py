@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from ..engine.dispatch import get_device
+from ..presets.keys import SETTINGS, setting_of
 from ..vocabulary import Vocabulary
 from . import options, prompting
 
@@ -13,8 +14,7 @@ add_arguments = prompting.add_arguments
 def run(args: argparse.Namespace) -> int:
     prompting.check(args)
     config = options.read_config(args)
-    if config and isinstance(config.get("banned_strings"), list):  # no parameter, so no reader takes it
-        args.banned_strings = [*args.banned_strings, *config.pop("banned_strings")]
+    banned_strings = prompting.banned_strings(args, config)
     device = get_device(args.backend)
     model, tokenizer = prompting.load(args.model, args.model_device)
 
@@ -23,6 +23,8 @@ def run(args: argparse.Namespace) -> int:
     from ..integrations.transformers import generate
 
     params = prompting.params_from(args, config, model, Vocabulary.from_tokenizer(tokenizer))
+    if SETTINGS["ignore_eos"] in map(setting_of, config or ()):
+        model.generation_config.eos_token_id = None  # the stop tokens that the reader left end the text
     inputs = prompting.encode(args, model, tokenizer)
     output = generate(
         model,
@@ -32,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         graph=None if model.device.type == "cuda" else False,  # only there is its absence worth a line
         vocab_size=min(len(tokenizer), model.config.get_text_config().vocab_size),
         max_new_tokens=args.max_tokens,
-        banned_strings=args.banned_strings,
+        banned_strings=banned_strings,
         tokenizer=tokenizer,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         **inputs,

@@ -11,7 +11,9 @@ from ..engine.runtime import PLANS
 from ..errors import ParameterError
 from ..params import SamplingParams, read_document
 from ..presets import files
+from ..presets.keys import plain
 from ..presets.ollama import Modelfile
+from ..presets.request import GREEDY
 from ..presets.sources import SOURCES, doubts
 from ..presets.text import NEEDS_VOCABULARY, Text, Tokenize
 from ..presets.topics import NEEDS_END_TOKENS, usual_marker
@@ -23,6 +25,15 @@ from ..vocabulary import Vocabulary
 _WHOLE = ("sillytavern", "webui", "koboldcpp", "lm-studio")
 _OF_THE_MODEL = ("stop_token_ids", "bad_words_ids", "begin_suppress_ids", "forced_ids")
 _MARKERS = ("thinking_start_ids", "thinking_end_ids")
+_SHAPING_A_TEXT = frozenset(
+    plain(key)
+    for keys in (
+        "grammar grammar_string json_schema response_format structured_outputs format tools",
+        "stop stop_strings stop_sequence stopping_strings custom_stopping_strings",
+        "max_tokens max_completion_tokens max_new_tokens max_length n_predict num_predict maxPredictedTokens",
+    )
+    for key in keys.split()
+)
 _IN_FLAGS = {
     NEEDS_VOCABULARY: "add --tokenizer FILE",
     files.PASS_SOURCE: "add --from PROGRAM",
@@ -145,7 +156,7 @@ def params_from(
         for argument, flag in _IN_FLAGS.items():
             message = message.removesuffix(argument) + flag if message.endswith(argument) else message
         raise ParameterError(error.name, message) from None
-    return params.replace(**flags)
+    return params.replace(**(GREEDY | flags if flags.get("temperature") == 0 else flags))
 
 
 def _from_config(
@@ -164,7 +175,12 @@ def _from_config(
 
     source = args.source or (files.OWN if files.is_plainly_own(args.config, config) else None)
     reading = read_document(args.config, config, source, defaults_for, text)
-    for doubt in doubts(reading):
+    unapplied = [
+        f"{key} is not applied: this command reads only the sampling settings"
+        for key, value in reading.unknown.items()
+        if value and "prompt" in args and plain(str(key)) in _SHAPING_A_TEXT
+    ]
+    for doubt in (*doubts(reading), *unapplied):
         print(f"gpusample: warning: {args.config}: {doubt}", file=sys.stderr)
     params: SamplingParams = reading.params
     return params

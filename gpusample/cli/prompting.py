@@ -9,6 +9,8 @@ from typing import Any
 from ..errors import GpuSampleError, ParameterError
 from ..inputs import values
 from ..params import SamplingParams
+from ..presets import files
+from ..presets.banned_strings import take_banned_strings
 from ..vocabulary import Vocabulary
 from ..vocabulary.texts import MAX_BREAKERS, MAX_WORDS, checked_texts
 from . import options
@@ -96,6 +98,12 @@ def check(args: argparse.Namespace) -> None:
         raise ParameterError("prompt", f"the prompt is not valid {sys.getfilesystemencoding()}")
 
 
+def banned_strings(args: argparse.Namespace, config: dict[str, Any] | None) -> list[str]:
+    """The flag's, and those that it takes out of the config."""
+    with files.naming(args.config):
+        return [*args.banned_strings, *take_banned_strings(config or {})]
+
+
 def params_from(args: argparse.Namespace, config: Any, model: Any, vocabulary: Vocabulary) -> SamplingParams:
     """The model's settings, then the config's, then the flags'."""
     settings = model.generation_config.to_diff_dict() | {"do_sample": True}
@@ -111,6 +119,9 @@ def params_from(args: argparse.Namespace, config: Any, model: Any, vocabulary: V
             raise
         message = "a thinking budget needs the model's markers, and it has no token <think> or </think>"
         raise ParameterError(error.name, f"{message}; add --thinking-markers START END") from None
+    if params.logprobs is not None or params.logprob_token_ids:
+        name = "logprob_token_ids" if params.logprobs is None else "logprobs"
+        raise ParameterError(name, f"this command prints no logprobs; leave {name} out")
     changes: dict[str, Any] = {
         "bad_words_ids": (*params.bad_words_ids, *vocabulary.bad_words(args.bad_words))
     }

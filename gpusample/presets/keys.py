@@ -136,7 +136,7 @@ TABLE = (
     Setting("stop tokens", "stop_token_ids"),
     Setting("stop tokens", "eos_token_id"),
     Setting("text past the end token", "ignore_eos ignore_eos_token bypass_eos", _zero),
-    Setting("text past the end token", "ban_eos_token", _zero),
+    Setting("text past the end token", "ban_eos_token use_default_badwordsids", _zero),
     Setting("a least length", "min_tokens min_new_tokens", _zero),
     Setting("a ban for a least length", "min_tokens_ids"),
     Setting("a least length", "min_length", _up_to_1),  # it counts the prompt, and any prompt reaches 1

@@ -74,11 +74,12 @@ SOURCE = Source(
     keys="""temperature dynatemp_range dynatemp_exponent top_k top_p min_p typical nsigma xtc_probability
         xtc_threshold sampler_order mirostat mirostat_tau mirostat_eta adaptive_target adaptive_decay rep_pen
         rep_pen_range presence_penalty dry_multiplier dry_base dry_allowed_length dry_penalty_last_n
-        dry_sequence_breakers logit_bias custom_token_bans ban_eos_token bypass_eos sampler_seed""",
+        dry_sequence_breakers logit_bias custom_token_bans ban_eos_token bypass_eos sampler_seed
+        use_default_badwordsids""",
     borrowed="dynamic_temperature dynatemp_low dynatemp_high stop_token_ids",
     refused="tfs top_a smoothing_factor rep_pen_slope banned_tokens banned_strings guidance_scale",
     others="""prompt memory negative_prompt images audio max_length max_context_length stop_sequence trim_stop
-        grammar grammar_retain_state genkey render_special smoothing_curve quiet use_default_badwordsids
+        grammar grammar_retain_state genkey render_special smoothing_curve quiet
         gendefaults model_param contextsize gpulayers""",
     nests="gendefaults",
     unwrap=_unwrap,

@@ -77,13 +77,13 @@ def _read(request: Request) -> Settings:
 
 
 def _sort_out_the_rest(request: Request) -> None:
-    keys, request.unknown = request.unknown, []
-    for each in keys:
+    rest, request.unknown = request.unknown, {}
+    for each, value in rest.items():
         if not isinstance(each, _Outside):
-            request.unknown.append(each)
+            request.unknown[each] = value
         elif not (setting := setting_of(each.key)):
-            request.unknown.append(each.key)
-        elif not setting.is_off(request.given[each]):
+            request.unknown[each.key] = value
+        elif not setting.is_off(value):
             request.idle[each.key] = "Ollama reads it only inside options"
 
 

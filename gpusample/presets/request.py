@@ -12,6 +12,8 @@ from .keys import SETTINGS, Setting, plain, setting_of
 from .text import Text
 
 NEUTRAL = Settings()
+# These can displace the best token, so a request for greedy must not inherit them.
+GREEDY = {"dynatemp_range": 0, "typical_p": 1, "xtc_probability": 0}
 
 
 def mapping(name: str, value: object) -> dict[Any, Any]:
@@ -44,13 +46,13 @@ class Request:
         self.spelled: dict[str, str] = {}  # each setting's key, as it was given
         self.changes: dict[str, Any] = {}
         self.settled: set[str] = set()  # settings that the reader does not take, and that need no refusal
-        self.unknown: list[Any] = []
+        self.unknown: dict[Any, Any] = {}
         self.idle: dict[str, str] = {}
         for key, value in given.items():
             if setting := setting_of(key):
                 self._add(setting, key, value)
             else:
-                self.unknown.append(key)
+                self.unknown[key] = value
 
     def _add(self, setting: Setting, key: str, value: object) -> None:
         """Front ends send several spellings, and leave at neutral those that they do not use."""
@@ -132,8 +134,5 @@ class Request:
     def build(self, *, order: tuple[str, ...], penalize_prompt: str) -> Settings:
         """The parameters under the source's rules, which win over those of the defaults."""
         fields = {"order": order, "penalize_prompt": penalize_prompt, "repetition_compounds": False}
-        greedy = {}
-        if self.changes.get("temperature") == 0:
-            # These can displace the best token, so a request for greedy must not inherit them.
-            greedy = {"dynatemp_range": 0, "typical_p": 1, "xtc_probability": 0}
+        greedy = GREEDY if self.changes.get("temperature") == 0 else {}
         return self.base.replace(**{**greedy, **self.changes, **fields})

@@ -8,6 +8,7 @@ from ..errors import ParameterError
 from ..inputs import values
 from ..rules.settings import Settings
 from . import orders, topics
+from .banned_strings import is_quoted
 from .keys import SETTINGS
 from .request import Request, inside, mapping, member
 from .source import Source
@@ -107,7 +108,7 @@ def _read_bans(request: Request) -> None:
         if not isinstance(lines := request.settings[name], str):
             raise values.refusal(name, "text with an entry on each line", lines)
         for line in filter(None, lines.splitlines()):
-            if line.startswith('"') and line.endswith('"'):
+            if is_quoted(line):
                 raise ParameterError(
                     name, f"{name} bans the string {values.brief(line)}; {SETTINGS[name].remedy}"
                 )

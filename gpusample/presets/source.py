@@ -37,7 +37,7 @@ class Source:
 
 class Reading(NamedTuple):
     params: Any
-    unknown: list[Any]  # keys that are in no row of the table
+    unknown: dict[Any, Any]  # what is in no row of the table
     idle: dict[str, str]  # keys that are on, and why their own program passes over them
 
 

@@ -41,6 +41,7 @@ def write(tmp_path, capsys):
             == status
         )
         out, err = capsys.readouterr()
+        run.err = err
         return err if status else out.removesuffix("\n")
 
     return run
@@ -66,6 +67,41 @@ def test_banned_strings_from_a_flag_and_from_a_config(write):
     assert first.lower() not in text.lower()
     assert second.lower() not in text.lower()
     assert write(*LETTERS, "--banned-strings", first, config={"banned_strings": [second]}) == text
+
+
+def test_banned_strings_as_presets_have_them(write):
+    start = write(*LETTERS)[:3]
+    text = write(*LETTERS, "--banned-strings", start)
+    assert not text.startswith(start)
+    for source, config in [
+        ("koboldcpp", {"banned_tokens": [start], "top_k": 0, "top_p": 1}),
+        ("sillytavern", {"banned_tokens": f'[1]\n"{start}"'}),
+        ("sillytavern", {"global_banned_tokens": f'"{start}"'}),
+    ]:
+        unbanned = {key: value for key, value in config.items() if "banned" not in key}
+        flags = [*LETTERS, "--from", source]
+        assert write(*flags, config=config) == write(*flags, "--banned-strings", start, config=unbanned)
+        assert write(*flags, config=config) != write(*flags, config=unbanned)
+
+
+def test_a_temperature_of_zero_is_greedy_over_any_config(write):
+    config = {"dynatemp_range": 5, "xtc_probability": 1, "xtc_threshold": 0.001, "typical_p": 0.2}
+    greedy = write("--temperature", "0")
+    assert write("--temperature", "0", "--from", "llama-cpp", config=config) == greedy
+    assert write("--temperature", "0", "--dynatemp-range", "5") != greedy
+
+
+def test_ignore_eos_writes_past_the_end_token(write, tmp_path):
+    transformers.GenerationConfig(eos_token_id=50).save_pretrained(tmp_path)
+    for ignores, count in [(False, 1), (True, 24)]:
+        write("--from", "openai", config={"ignore_eos": ignores, "logit_bias": {"50": 100}})
+        assert f"[{count} tokens" in write.err
+
+
+def test_what_a_config_asks_beyond_sampling_gets_a_warning(write):
+    write("--from", "llama-cpp", config={"stop": ["x"], "n_predict": 2, "grammar": "", "stream": True})
+    assert [line.split()[3] for line in write.err.splitlines() if "warning" in line] == ["stop", "n_predict"]
+    assert "leave logprobs out" in write("--from", "openai", config={"logprobs": 2}, status=2)
 
 
 def test_bad_words_from_a_flag_and_from_a_request(write):

@@ -149,6 +149,7 @@ def test_extra_takes_llama_cpps_keys_with_text(llama):
         {"temperature": 1},
         {"mirostat": 2},
         {"repeat_last_n": -1},
+        {"dynatemp_low": 0.5, "dynatemp_high": 1.5},
         {"banned_strings": ["a"]},
         {"dry_multipler": 1},
         {"adaptive_target": 0.4},

@@ -60,6 +60,17 @@ def assert_clean(tokens):
     assert not any(each.lower() in text for each in STRINGS)
 
 
+def test_the_strings_may_come_in_a_generation_config(model):
+    expected = run(model).tolist()
+    assert expected != run(model, banned_strings=None).tolist()
+    config = transformers.GenerationConfig(banned_strings=STRINGS)
+    arguments = {**padded(PROMPTS), "tokenizer": TOKENIZER, "max_new_tokens": LENGTH}
+    assert generate(model, PARAMS, backend="cpu", generation_config=config, **arguments).tolist() == expected
+    patched = patch(copy.deepcopy(model), extra=PARAMS, backend="cpu")
+    patched.generation_config.banned_strings = STRINGS
+    assert patched.generate(**arguments).tolist() == expected
+
+
 SLIDING = {"num_key_value_heads": 1, "head_dim": 16, "num_hidden_layers": 2, "sliding_window": 4}
 
 

@@ -207,6 +207,10 @@ def test_any_value_of_any_key_is_read_or_refused_by_a_key(source, value):
         assert isinstance(result, P) or result in keys
 
 
+def test_koboldcpps_default_bad_words_are_the_end_tokens():
+    assert P.from_llama_cpp({"use_default_badwordsids": True}, defaults=MODEL).bad_words_ids == ((2,),)
+
+
 def test_ignore_eos_with_min_tokens_holds_the_end_token_back_and_never_stops():
     params = P.from_openai({"ignore_eos": True, "min_tokens": 5, "temperature": 0}, defaults=MODEL)
     with gs.Sampler(4, backend="cpu") as sampler:

@@ -39,6 +39,7 @@ _NOT_EXTRA = {
 }
 _NOT_EXTRA_KEYS = _NOT_EXTRA | {
     "mirostat": "pass mirostat_mode to each call",
+    **dict.fromkeys(("dynatemp_low", "dynatemp_high"), "set dynatemp_range, around each call's temperature"),
     "repeat_last_n": _NOT_EXTRA["penalty_window"],
     "banned_strings": "pass banned_strings to Llama",
 }

@@ -25,7 +25,7 @@ def set_in(config: Any) -> dict[str, Any]:
     """The settings of a `GenerationConfig` that are not transformers' defaults."""
     if config is None:
         return {}
-    blank = vars(type(config)())
+    blank = vars(type(config)()) | {"banned_strings": None}
     return {
         name: value
         for name, value in vars(config).items()

@@ -58,7 +58,7 @@ class _Patched:
             return self.__wrapped__(*arguments, **kwargs)
         if other := other_method(settings):
             draws_nothing = other.name == "num_beams" and not settings.get("do_sample")
-            if own or graph or banned_strings_in(named) or (extra and not draws_nothing):
+            if own or graph or banned_strings_in(settings) or (extra and not draws_nothing):
                 raise other
             _LOG.info("generate runs as transformers' own, because of %s", other.name)
             kwargs.pop("banned_strings", None)
