@@ -14,7 +14,7 @@ from .explainer import explain
 from .explaining.explanation import Explanation
 from .params import SamplingParams
 from .result import Result, Status, Verified
-from .rules.own_stages.tracing import stage
+from .rules.stage_tracing import stage
 from .sampler import Sampler
 from .sequence import Sequence
 from .stateless import filter_logits, probs, sample

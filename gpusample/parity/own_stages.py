@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..rules.own_stages.tracing import stage
+from ..rules.stage_tracing import stage
 from . import inputs
 from .filters import special_rows
 from .scenarios import WIDTH, steps, verification

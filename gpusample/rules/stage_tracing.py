@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec
 
-from ...errors import ParameterError
-from ..declared import FIELD_CHECKS
-from .programs import Instruction, OwnStage, constant
+from ..errors import ParameterError
+from .declared import FIELD_CHECKS
+from .own_stages.programs import Instruction, OwnStage, constant
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -134,9 +134,8 @@ def stage(
     if not callable(function):
         raise ParameterError("stages", f"stage takes a function, not {type(function).__name__}")
     own_name = getattr(function, "__name__", "") if name is None else name
-    FIELD_CHECKS["stages"](
-        "stages", [OwnStage(own_name, (constant(1),), "first")]
-    )  # refuses a bad name at once
+    stand_in = OwnStage(own_name, (constant(1),), "first")
+    FIELD_CHECKS["stages"]("stages", [stand_in])  # refuses a bad name at once
 
     @wraps(function)
     def traced(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> OwnStage:
