@@ -7,6 +7,7 @@ MAX_BAD_WORD_TOKENS = 1 << 24  # in all the words together
 MAX_MATCH = 256  # the longest n-gram, bad word, biased sequence, breaker, marker, period, or repeat for DRY
 MAX_SEQUENCE_TOKENS = 1 << 18  # in all biased sequences together, and in all of DRY's breakers
 MAX_SAME_ENDING = 1024  # biased sequences that end in one token. One thread tests them all.
+MAX_SAME_ENDING_TOKENS = 1 << 14  # in those
 MAX_FORCED = 1 << 16
 MAX_POSITION = (1 << 32) - 1
 MAX_LOOP_COUNT = 128

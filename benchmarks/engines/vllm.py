@@ -125,9 +125,10 @@ def _batch(logits: torch.Tensor, rows: int) -> Any:
 def gpu_time(step: Callable[[], Any]) -> float:
     """µs a call, with all launches queued behind a busy kernel so that the host's time is left out."""
     times = []
+    cuda: Any = torch.cuda
     for _ in range(7):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(_HOLD_CYCLES)
+        start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+        cuda._sleep(_HOLD_CYCLES)
         start.record()
         for _ in range(_QUEUED_CALLS):
             step()

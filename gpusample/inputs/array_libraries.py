@@ -40,9 +40,9 @@ def _as_array(value: Any) -> Any:
     if type(value) is list and len(value) > _LONG_LIST and type(value[0]) is int:
         with suppress(struct.error):  # a prompt. NumPy takes five times as long, most of it to find the type.
             integers = np.frombuffer(struct.pack(f"{len(value)}q", *value), np.int64)
-            _refuse_what_numpy_would_misread(
-                [0, *map(value.__getitem__, np.flatnonzero(integers <= 1).tolist())]
-            )
+            plain = type(sum(value, 0.0)) is float  # only of ints and bools; quicker than asking each
+            maybe_bools = map(value.__getitem__, np.flatnonzero(integers <= 1).tolist())
+            _refuse_what_numpy_would_misread([0, *maybe_bools] if plain else value)
             return integers
     _refuse_what_numpy_would_misread(value)
     return np.asarray(value)

@@ -139,11 +139,17 @@ def token_ids(name: str, value: object, most: int = MAX_ITEMS) -> tuple[int, ...
     return tuple(token_id(name, member) for member in items(name, value, "token ids", most))
 
 
+def ordered_ids(name: str, value: object, most: int = MAX_ITEMS) -> tuple[int, ...]:
+    if isinstance(value, set | frozenset) and len(value) > 1:
+        raise refusal(name, "a list, since the order of its ids counts", value)
+    return token_ids(name, value, most)
+
+
 def id_lists(name: str, given: Iterable[object], longest: int, in_all: int) -> tuple[tuple[int, ...], ...]:
     """Every length is checked before any id."""
     lists, total = [], 0
     for each in given:
-        ids = each if isinstance(each, list | tuple) else items(name, each, "token ids")
+        ids = each if isinstance(each, list | tuple) else ordered_ids(name, each)
         if not 1 <= len(ids) <= longest:
             raise ParameterError(name, f"{name} takes lists of 1 to {longest} tokens, not {len(ids)}")
         total += len(ids)

@@ -54,7 +54,7 @@ FIELDS: dict[str, Field] = {
             "raw",
             partial(values.choice, options=("raw", "processed")),
         ),
-        Field("logprob_token_ids", Sequence[int], (), partial(values.token_ids, most=MAX_LOGPROBS)),
+        Field("logprob_token_ids", Sequence[int], (), partial(values.ordered_ids, most=MAX_LOGPROBS)),
     )
 }
 FIELD_CHECKS = {name: field.check for name, field in FIELDS.items()}

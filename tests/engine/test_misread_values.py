@@ -47,6 +47,7 @@ REFUSED = [
     ("tokens", lambda s, q: s.accept(q, HUGE)),
     ("tokens", lambda s, q: s.add(CHAT, tokens=HUGE)),
     ("prompt", lambda s, q: s.add(CHAT, [1, True])),
+    ("prompt", lambda s, q: s.add(CHAT, [5] * 200 + [np.ma.masked_array(7, True)])),
     ("prompt", lambda s, q: s.add(CHAT, HUGE)),
     ("prompt", lambda s, q: s.add(CHAT, range(10**30))),
     ("counts", lambda s, q: s.rewind(q, LARGEST)),

@@ -107,6 +107,33 @@ def test_lists_are_taken_up_to_their_limit(name, limit, of_size):
     assert caught.value.name == name
 
 
+def test_the_sequences_with_one_ending_are_limited_in_tokens():
+    pairs = [([token, *[7] * 255], 1) for token in range(64)]
+    P(sequence_bias=pairs)
+    with pytest.raises(gs.ParameterError, match=r"sequence_bias.*16384"):
+        P(sequence_bias=[*pairs, ([7], 1)])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"logprob_token_ids": {9, 1}},
+        {"thinking_end_ids": {9, 1}},
+        {"sequence_bias": [({9, 1}, 1)]},
+        {"dry_breaker_sequences": [{9, 1}]},
+    ],
+    ids=str,
+)
+def test_a_set_is_refused_where_the_order_counts(settings):
+    with refused(*settings):
+        P(**settings)
+
+
+def test_an_array_is_no_argument_of_a_stage():
+    with refused("stages"):
+        gs.stage(lambda survivors, count: survivors.first(count), name="some")(np.array([1, 2]))
+
+
 @pytest.mark.parametrize(
     "name", ["begin_suppress_ids", "xtc_protected_ids", "dry_breaker_sequences", "sequence_bias"]
 )

@@ -13,7 +13,7 @@ from ..fields import Field, as_count, count, optional
 from ..row import Row
 from ..rule import Rule
 
-_marker = partial(values.token_ids, most=MAX_MATCH)
+_marker = partial(values.ordered_ids, most=MAX_MATCH)
 
 
 def closing_of(settings: Any) -> tuple[int, ...]:

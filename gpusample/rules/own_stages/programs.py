@@ -69,7 +69,7 @@ def _refusal(problem: str) -> ParameterError:
 
 def constant(value: Any) -> Instruction:
     """NaN is spelled "nan", which equals itself and is valid JSON."""
-    number = math.nan if value == "nan" else value
+    number = math.nan if isinstance(value, str) and value == "nan" else value
     if isinstance(number, np.generic):
         number = number.item()
     if not isinstance(number, int | float):

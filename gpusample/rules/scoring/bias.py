@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import ParameterError
 from ...inputs import values
-from ...limits import MAX_MATCH, MAX_SAME_ENDING, MAX_SEQUENCE_TOKENS
+from ...limits import MAX_MATCH, MAX_SAME_ENDING, MAX_SAME_ENDING_TOKENS, MAX_SEQUENCE_TOKENS
 from ..exact import HUGE, F, Floats
 from ..fields import Field, finite, optional
 from ..row import Row
@@ -29,11 +29,15 @@ def _check_sequences(name: str, value: object) -> tuple[tuple[tuple[int, ...], f
     if bad := [pair for pair in pairs if not isinstance(pair, list | tuple) or len(pair) != 2][:1]:
         raise ParameterError(name, f"{name} takes (ids, bias) pairs, not {values.brief(bad[0])}")
     sequences = values.id_lists(name, (ids for ids, _ in pairs), MAX_MATCH, MAX_SEQUENCE_TOKENS)
-    for token, count in Counter(ids[-1] for ids in sequences).most_common(1):
-        if count > MAX_SAME_ENDING:
-            raise ParameterError(
-                name, f"{name} has {count} that end in {token}; the limit is {MAX_SAME_ENDING}"
-            )
+    for what, most, endings in (
+        ("sequences", MAX_SAME_ENDING, (ids[-1] for ids in sequences)),
+        ("tokens in sequences", MAX_SAME_ENDING_TOKENS, (ids[-1] for ids in sequences for _ in ids)),
+    ):
+        for token, count in Counter(endings).most_common(1):
+            if count > most:
+                raise ParameterError(
+                    name, f"{name} has {count} {what} that end in {token}; the limit is {most}"
+                )
     return tuple((ids, values.bias(name, bias)) for ids, (_, bias) in zip(sequences, pairs, strict=True))
 
 
