@@ -1,5 +1,11 @@
 """Token sampling for language models on CUDA, Vulkan and the CPU, with the same answer on each."""
 
+from pathlib import Path as _Path
+
+# Where git makes no symbolic links, as on Windows, a clone has files in their place.
+if _Path(__path__[0], "backends").is_file():
+    __path__.append(str(_Path(__path__[0]).parent))
+
 from .batch import Batch
 from .engine.dispatch import devices, get_device
 from .errors import (

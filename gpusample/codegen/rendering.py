@@ -6,14 +6,13 @@ import re
 from collections.abc import Iterable
 from enum import EnumType
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
 from .. import limits
-from ..backends.kernels import TABLE_WORDS
+from ..backends.kernels import SHADERS, TABLE_WORDS
 from ..layout import arguments, lists, records, scratch, steps
 from ..layout.arguments import BUFFERS, ONE_TYPE, SCALARS, BufferArgument
 from ..layout.results import Status
@@ -21,7 +20,7 @@ from ..rules import exact, filters, noise, stages, survivors
 from ..rules.own_stages import evaluation, programs
 from .pruning import names_in, reachable
 
-TEMPLATES = Path(__file__).parents[1] / "templates"
+TEMPLATES = SHADERS.with_name("templates")
 KERNELS = tuple(sorted(path.stem for path in (TEMPLATES / "kernels").glob("*.jinja")))
 
 

@@ -106,6 +106,27 @@ def test_the_wheel_works_outside_the_checkout(wheel, tmp_path):
     install_and_use(sys.executable, wheel, tmp_path)
 
 
+@pytest.mark.long
+def test_a_clone_with_no_links_and_crlf_installs_and_runs(git_url, tmp_path):
+    clone, programs = tmp_path / "clone", tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin")
+    as_on_windows = ["-c", "core.symlinks=false", "-c", "core.autocrlf=true"]
+    run("git", "clone", *as_on_windows, git_url.removeprefix("git+"), clone, cwd=tmp_path)
+    assert (clone / "gpusample" / "backends").is_file()
+    assert b"\r\n" in (clone / "shaders" / "prepare.cu").read_bytes()
+    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    run(programs / "pip", "install", clone, cwd=tmp_path)
+
+    program = """
+import gpusample as gs
+from gpusample.backends.kernels import cuda_source
+from gpusample.codegen.rendering import KERNELS
+print(gs.sample([0, 99, 1], backend="cpu").tolist(), [cuda_source(name) for name in KERNELS])
+"""
+    expected = run(sys.executable, "-c", program, cwd=ROOT)
+    for folder in (tmp_path, clone):  # in the clone, Python finds its sources ahead of what was installed
+        assert run(programs / "python", "-c", program, cwd=folder) == expected
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("distribution", ["wheel", "git_url"])
 @pytest.mark.parametrize("version", ["oldest", "newest"])
