@@ -93,7 +93,7 @@ class HostDraw:
                 (row, entry, *opened) for row, entry in rows if (opened := self._open(row, entry, position))
             ]
             lots = [self._lot(row, position, inputs, survivors) for row, _, inputs, survivors in open_rows]
-            tokens = draw.winners([lot for lot, _ in lots])
+            tokens = draw.winners([draw.contenders(lot) for lot, _ in lots])
             rows = []
             for (row, entry, inputs, survivors), (_, passed), token in zip(
                 open_rows, lots, tokens, strict=True

@@ -36,8 +36,10 @@ def _from_bits(bits: Any) -> Floats:
 
 def sanitize(logits: Floats) -> Floats:
     """Logits as scores: NaN is -HUGE, nothing lies beyond HUGE, and subnormals are +0."""
-    scores = np.minimum(np.where(np.isnan(logits), -HUGE, np.maximum(logits, -HUGE)), HUGE)
-    return np.where(np.abs(scores) < SMALLEST_FLOAT, F(0), scores)
+    scores: Floats = np.clip(logits, -HUGE, HUGE)
+    scores[np.isnan(scores)] = -HUGE
+    scores[np.abs(scores) < SMALLEST_FLOAT] = 0
+    return scores
 
 
 def saturate(value: Floats, limit: np.float32 = LARGEST_SCORE) -> Floats:
@@ -122,7 +124,7 @@ def rank_order(scores: Floats, first: int | None = None) -> Any:
     """
     floor = -LARGEST_SCORE
     if first is not None and first < len(scores):
-        floor = max(floor, np.partition(scores, -first)[-first])
+        floor = max(floor, scores.max() if first == 1 else np.partition(scores, -first)[-first])
     columns = np.flatnonzero(scores >= floor)
     bits = bits_of(scores[columns])
     descending = ~(bits ^ ((bits >> 31) & 0x7FFFFFFF))
