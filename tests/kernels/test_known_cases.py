@@ -38,3 +38,10 @@ def test_refused_by_name(case, target):
         gs.sample([0.0, 1.0, 2.0], gs.SamplingParams.from_dict(settings), **target)
     assert caught.value.name == case["names"]
     assert case["names"] in str(caught.value)
+
+
+@pytest.mark.parametrize("tiny", [2.0**-126, 1e-300])
+def test_a_tiny_dynamic_temperature_shares_a_tie_as_a_tiny_fixed_one_does(target, tiny):
+    for settings in ({"temperature": tiny}, {"temperature": 0, "dynatemp_range": tiny}):
+        probs = gs.probs([1.0, 1.0, 0.0], gs.SamplingParams(**settings), **target)
+        np.testing.assert_allclose(probs[0], [0.5, 0.5, 0], rtol=0, atol=1e-6)

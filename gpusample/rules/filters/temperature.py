@@ -53,6 +53,11 @@ def _lowest(settings: Any) -> float:
     return float(max(0.0, settings.temperature - settings.dynatemp_range))
 
 
+def _span(settings: Any) -> float:
+    """A tiny one must not round to 0, which would be greedy."""
+    return float(max(settings.temperature + settings.dynatemp_range - _lowest(settings), float(COLDEST)))
+
+
 FILTER = Filter(
     place=10,
     fields=(
@@ -64,9 +69,7 @@ FILTER = Filter(
         "scale": as_positive_float(lambda settings: 1 / (settings.temperature or 1.0)),
         "temperature": as_positive_float(lambda settings: settings.temperature or 1.0),
         "dynatemp_low": as_float(_lowest),
-        "dynatemp_span": as_float(
-            lambda settings: settings.temperature + settings.dynatemp_range - _lowest(settings)
-        ),
+        "dynatemp_span": as_float(_span),
         "dynatemp_exponent": as_float(lambda settings: settings.dynatemp_exponent),
     },
     stages=(FIXED, DYNAMIC, FIRST),
