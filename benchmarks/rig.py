@@ -27,9 +27,9 @@ class WrongTokensError(Exception):
 class Rig:
     """`rows` picks which of the cell's rows get a sequence; by default all do."""
 
-    def __init__(self, cell: Cell, backend: str, rows: Sequence[int] | None = None) -> None:
+    def __init__(self, cell: Cell, backend: str, rows: Sequence[int] | None = None, plan: str = "") -> None:
         self.cell, self.spec = cell, cell.spec
-        self.sampler = gs.Sampler(cell.vocab, backend=backend, plan=self.spec.plan)
+        self.sampler = gs.Sampler(cell.vocab, backend=backend, plan=plan or self.spec.plan)
         self.sequences = [
             self.sampler.add(
                 row_params(cell.workload, row),
@@ -75,7 +75,7 @@ def _reference(cell: Cell, row: int) -> list[int]:
     key = cell._replace(rows=0), row
     if key not in _references:
         first = argument_sets(cell)[0]
-        with Rig(cell, "cpu", [row]) as rig:
+        with Rig(cell, "cpu", [row], plan="sort") as rig:
             rig.call(Arguments(*(None if array is None else array[row : row + 1].cpu() for array in first)))
             _references[key] = rig.sequences[0].tokens
     return _references[key]

@@ -14,7 +14,7 @@ from conftest import GPU_TARGETS, require
 import gpusample as gs
 from gpusample import SamplingParams
 
-CPU = {"backend": "cpu"}
+CPU = {"backend": "cpu", "plan": "sort"}  # the plain reference
 CHAT = SamplingParams(temperature=0.7, top_k=50, top_p=0.9, seed=7)
 # Any error in a history, or in what is derived from it, changes these logprobs.
 REMEMBERING = SamplingParams(

@@ -35,12 +35,12 @@ class Outcome:
     seconds: float = 0
     failures: list[Failure] = dataclasses.field(default_factory=list)
 
-    def attempt(self, name: str, reference: list[parity.Record] | None) -> list[parity.Record] | None:
+    def attempt(self, name: str, reference: list[parity.Record]) -> None:
         """Runs a case and notes how it went."""
-        start, records = time.perf_counter(), None
+        start = time.perf_counter()
         try:
             records = parity.run(parity.CASES[name], self.backend, self.plan)
-            difference = reference and parity.first_difference(records, reference)
+            difference = parity.first_difference(records, reference)
             problem = str(difference or parity.golden_difference(name, records) or "")
         except GpuSampleError as error:
             problem = f"{type(error).__name__}: {error}"
@@ -52,7 +52,6 @@ class Outcome:
             )
         else:
             self.passed += 1
-        return records
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -121,7 +120,7 @@ def run(args: argparse.Namespace) -> int:
     found: list[DeviceInfo] = [get_device(args.backend).info] if args.backend is not None else devices()
     unavailable = [info for info in found if not info.available]
     cpu = get_device("cpu").info
-    host = Outcome(cpu.label, "auto", cpu.name, cpu.driver)
+    host = Outcome(cpu.label, args.plan or "auto", cpu.name, cpu.driver)
     gpus = [
         Outcome(info.label, plan, info.name, info.driver)
         for info in found
@@ -130,14 +129,14 @@ def run(args: argparse.Namespace) -> int:
     ]
     if not args.case:
         _compile_ahead([info for info in found if info.available and info.kind not in ("software", "cpu")])
+    outcomes = [*gpus, host]
     for done, name in enumerate(names):
         _show_progress(done, names)
-        reference = host.attempt(name, None)
-        for outcome in gpus:
+        reference = parity.run_reference(parity.CASES[name])
+        for outcome in outcomes:
             outcome.attempt(name, reference)
     _show_progress(len(names), names)
 
-    outcomes = [*gpus, host]
     ok = not any(each.failures for each in outcomes) and not any(info.name for info in unavailable)
     if args.json:
         report = {

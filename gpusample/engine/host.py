@@ -1,4 +1,4 @@
-"""The CPU backend's engine."""
+"""The CPU backend's engine. Under `plan="sort"` it takes no shortcut, and is the plain reference."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def edited(action: Action, entry: Entry, history: History, given: Any) -> Histor
 class HostEngine(Engine):
     def draw(self, call: Call, group: Group) -> Output:
         _bring_to_host(call)
-        draw = HostDraw(self.vocabulary, call, group)
+        draw = HostDraw(self.vocabulary, call, group, prunes=self.plan != "sort")
         if call.append:
             self._set_histories(draw.histories)
         return draw.output

@@ -11,12 +11,11 @@ from ..inputs.calls import Call, Expansion, TokenRange
 from ..inputs.matrices import Matrix
 from ..layout.blocks import stop_token
 from ..layout.results import Fields, Status
-from ..rules import draw, logprobs
+from ..rules import draw, logprobs, pruning, reference
 from ..rules.amendments.loops import closes_a_loop
 from ..rules.exact import HUGE
 from ..rules.history import History
 from ..rules.recipe import recipe_of
-from ..rules.reference import survivors_of
 from ..rules.row import Row
 from ..rules.survivors import Survivors
 from .ledger import Entry, Group
@@ -52,8 +51,8 @@ def row_of(call: Call, index: int, vocabulary: TokenRange, entry: Entry, history
 class HostDraw:
     """One call's `output`, and the `histories` that appending its tokens would give. Changes nothing."""
 
-    def __init__(self, vocabulary: TokenRange, call: Call, group: Group) -> None:
-        self.call, self.vocabulary = call, vocabulary
+    def __init__(self, vocabulary: TokenRange, call: Call, group: Group, *, prunes: bool) -> None:
+        self.call, self.vocabulary, self.prunes = call, vocabulary, prunes
         self.histories: dict[Entry, History] = {}
         fields = Fields.of(len(group.entries), call.positions, group.needs.top_n, group.needs.id_n)
         words = np.full(fields.words, -1, np.int32)
@@ -93,7 +92,7 @@ class HostDraw:
                 (row, entry, *opened) for row, entry in rows if (opened := self._open(row, entry, position))
             ]
             lots = [self._lot(row, position, inputs, survivors) for row, _, inputs, survivors in open_rows]
-            tokens = draw.winners([draw.contenders(lot) for lot, _ in lots])
+            tokens = (pruning if self.prunes else draw).winners([lot for lot, _ in lots])
             rows = []
             for (row, entry, inputs, survivors), (_, passed), token in zip(
                 open_rows, lots, tokens, strict=True
@@ -133,13 +132,24 @@ class HostDraw:
             self.status[row] |= Status.FULL
             return None
         inputs = row_of(self.call, row * self.call.positions + position, self.vocabulary, entry, history)
-        if np.isnan(inputs.logits).any():
+        if np.isnan(inputs.logits.max()):
             self.status[row] |= Status.NAN
-        survivors = survivors_of(inputs)
+        survivors = self._survivors(inputs)
         if not survivors:
             self.status[row] |= Status.EMPTY
             return None
         return inputs, survivors
+
+    def _survivors(self, inputs: Row) -> Survivors:
+        """Unless the call reads more of them than the plain draw's token, only its contenders may be here."""
+        if not self.prunes:
+            return reference.survivors_of(inputs)
+        reads_more = (
+            self.call.expansion
+            or "draft_probs" in self.call.inputs
+            or inputs.settings.logprobs_mode == "processed"
+        )
+        return pruning.survivors_of(inputs, token_only=not reads_more)
 
     def _draft(self, row: int, position: int) -> int | None:
         if position == self.call.positions - 1:

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..inputs.calls import TokenRange
+from ..rules.derivation import derived
 from ..rules.recipe import recipe_of
-from ..rules.settings import Settings, derived
+from ..rules.settings import Settings
 from .lists import LISTS, lists_of
 from .records import OF_THE_BLOCK, OF_THE_LISTS, PROGRESS, RECORD_WORDS, settings_words
 from .sizes import bitmap_words, power_of_two, round_up

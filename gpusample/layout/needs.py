@@ -8,10 +8,11 @@ from functools import lru_cache
 
 from ..errors import ParameterError
 from ..rules.amendments import AMENDMENTS
+from ..rules.derivation import derived
 from ..rules.filters import min_p, top_p
 from ..rules.recipe import recipe_of
 from ..rules.running import RUNNING_RULES
-from ..rules.settings import Settings, derived
+from ..rules.settings import Settings
 from ..rules.stages import FIRST
 from .scratch import FEW_CANDIDATES
 from .steps import usual_stages

@@ -5,7 +5,7 @@ The tests and `gpusample check` both run it.
 
 from . import filters, histories, known, near_ties, own_stages, scores, shapes, steering, variants
 from .compare import Difference, first_difference, golden_difference
-from .trial import Case, Record, run
+from .trial import Case, Record, run, run_reference
 
 CASES: dict[str, Case] = {
     f"{module.__name__.rpartition('.')[2]}/{name}": case
@@ -13,4 +13,13 @@ CASES: dict[str, Case] = {
     for name, case in module.CASES.items()
 }
 
-__all__ = ["CASES", "Case", "Difference", "Record", "first_difference", "golden_difference", "run"]
+__all__ = [
+    "CASES",
+    "Case",
+    "Difference",
+    "Record",
+    "first_difference",
+    "golden_difference",
+    "run",
+    "run_reference",
+]

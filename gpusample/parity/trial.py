@@ -119,3 +119,8 @@ def run(case: Case, backend: str, plan: str = "auto") -> list[Record]:
     with Trial(backend, plan) as trial:
         case(trial)
         return trial.records
+
+
+def run_reference(case: Case) -> list[Record]:
+    """On the CPU, with no shortcut."""
+    return run(case, "cpu", "sort")

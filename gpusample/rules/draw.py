@@ -11,8 +11,6 @@ from .survivors import Survivors
 
 # Noise lies between -3.9 and 45.1, so a token this far behind another cannot win.
 _OUT_OF_REACH = F(50)
-_LEADERS, _FEW = 64, 2048
-_ROUNDING = F(0.01)  # far more than float32 can be off in a value
 
 
 class Lot(NamedTuple):
@@ -45,16 +43,6 @@ def draft_lot(row: Row, survivors: Survivors, draft: int, draft_probs: Floats) -
     if excess.max() > 0:
         return _lot(row, survivors.columns, exact.log(excess), noise.Stream.RESIDUAL), False
     return _lot(row, survivors.columns, survivors.z, noise.Stream.RESIDUAL), False
-
-
-def contenders(lot: Lot) -> Lot:
-    """A lot with the same winner. Noise is at most -ln(u), so few tokens can pass the best of the leaders."""
-    if len(lot.tokens) <= _FEW or np.ptp(lot.tokens) > 8 * len(lot.tokens):
-        return lot
-    key = lot.seed, lot.position, lot.stream
-    bar = (lot.z[:_LEADERS] + noise.gumbel(noise.noise_bits(lot.tokens[:_LEADERS], *key))).max()
-    able = noise.high_words(lot.tokens, *key).astype(F) * F(2.0**-32) <= np.exp(lot.z - (bar - _ROUNDING))
-    return lot._replace(tokens=lot.tokens[able], z=lot.z[able])
 
 
 def winners(lots: list[Lot]) -> list[int]:

@@ -5,13 +5,14 @@ from itertools import compress
 from typing import Any
 
 from .declared import OPERANDS, RULES
+from .derivation import derived
 from .filters import FILTERS, temperature, xtc
 from .own_stages.evaluation import stage_of
 from .own_stages.programs import OwnStage
 from .running.declaration import RunningRule
 from .score_rule import ScoreRule
 from .scoring import SCORE_RULES
-from .settings import Settings, derived, stage_order
+from .settings import Settings, stage_order
 from .stages import FIRST, Filter, Stage
 
 _NEUTRAL = Settings()

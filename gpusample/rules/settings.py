@@ -2,18 +2,18 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from ..errors import ParameterError
 from ..inputs import values
 from .all_fields import AllFields
 from .declared import CHECKS_ACROSS_FIELDS, FIELDS
+from .derivation import derived
 from .filters import FILTERS
 
-_Derived = TypeVar("_Derived")
 _ALL_BUT_THE_SEED = attrgetter(*(name for name in FIELDS if name != "seed"))
 
 
@@ -68,15 +68,6 @@ class Settings(AllFields):
 def _is_ours(kind: type) -> bool:
     """False for a user's subclass."""
     return Settings in (kind, kind.__base__)
-
-
-def derived(settings: Settings, derive: Callable[[Settings], _Derived]) -> _Derived:
-    """`derive(settings)`, computed once. It is kept on the settings, so it never outlives them."""
-    kept = settings._derived
-    if derive not in kept:
-        kept[derive] = derive(settings)
-    result: _Derived = kept[derive]
-    return result
 
 
 def check_names(names: Iterable[object]) -> None:

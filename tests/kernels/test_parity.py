@@ -55,17 +55,14 @@ sys.exit(main(sys.argv[2:]))
 
 @cache
 def reference(name):
-    return parity.run(parity.CASES[name], "cpu")
+    return parity.run_reference(parity.CASES[name])
 
 
 @pytest.mark.parametrize("name", parity.CASES)
 def test_case(name, target):
-    records = reference(name)
-    if target["backend"] != "cpu":
-        records = parity.run(parity.CASES[name], **target)
-        if difference := parity.first_difference(records, reference(name)):
-            pytest.fail(str(difference), pytrace=False)
-    if difference := parity.golden_difference(name, records):
+    records = parity.run(parity.CASES[name], **target)
+    difference = parity.first_difference(records, reference(name)) or parity.golden_difference(name, records)
+    if difference:
         pytest.fail(str(difference), pytrace=False)
 
 

@@ -175,7 +175,7 @@ def test_backends_and_plans_agree_bit_for_bit(count, gpu_target):
     @given(batches(widths, 5), st.sampled_from(["float32", "float16", "bfloat16"]), st.booleans())
     def check(batch, dtype, masked):
         case = partial(play, batch, dtype, masked)
-        assert parity.first_difference(parity.run(case, **gpu_target), parity.run(case, "cpu")) is None
+        assert parity.first_difference(parity.run(case, **gpu_target), parity.run_reference(case)) is None
 
     check()
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gpusample.rules import draw, noise
+from gpusample.rules.pruning import race
 
 SIZE = 5000
 SHAPES = {
@@ -24,7 +25,7 @@ def test_the_winner_is_the_plain_draws(shape):
             tokens, SHAPES[shape].astype(np.float32), 2**64 - 1 - seed, seed, noise.Stream(seed % 4)
         )
         with np.errstate(all="ignore"):
-            few = draw.contenders(lot)
+            few = race.contenders(lot)
             (winner,) = draw.winners([few])
             assert [winner] == draw.winners([lot])
         assert len(few.tokens) < SIZE / 4 or shape == "the best last"
