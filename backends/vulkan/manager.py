@@ -10,6 +10,7 @@ import numpy as np
 from ...errors import DeviceError
 from ..base import Gpu
 from ..kernels import Kernel, Launch, signature, spirv
+from .constants import frozen
 from .probe import PhysicalDevice
 from .spares import Spares
 from .spirv import with_float_controls
@@ -128,7 +129,8 @@ class Manager:
 
     def _algorithm(self, dispatch: Dispatch) -> Any:
         launch, kernel = dispatch.launch, dispatch.launch.kernel
-        module = with_float_controls(spirv(kernel)) if self._float_controls else spirv(kernel)
         constants = np.array([kernel.workgroup_size, kernel.capacity, self.is_software], np.uint32)
+        module = frozen(spirv(kernel), constants.tolist())
+        module = with_float_controls(module) if self._float_controls else module
         scalars = np.array(launch.scalars, np.uint32)
         return self.handle.algorithm(self._bindings(dispatch), module, launch.grid, constants, scalars)
