@@ -29,6 +29,7 @@ class DeviceInfo:
     kind: str  # discrete, integrated, virtual, software, other or cpu
     driver: str
     reason: str | None = None  # why it cannot run, and what to do about that
+    runtime: str | None = None  # of an open Vulkan device: kompute or direct
 
     @property
     def available(self) -> bool:

@@ -24,15 +24,18 @@ _TIERED = [
 # With the test files that cannot be imported without them.
 ENGINES = {"llama_cpp": ("test_llama_cpp",), "vllm": ("test_vllm.py", "test_vllm_start.py")}
 REQUIRED = os.environ.get("GPUSAMPLE_REQUIRE", "").split(",")
+if "vulkan" in REQUIRED and os.environ.get("GPUSAMPLE_VULKAN") != "direct":
+    REQUIRED.append("kompute")
 
 
 @cache
 def lacking():
-    """What some tests need and this machine does not have: backends, engines, and a real gpu."""
+    """What some tests need and this machine does not have: backends, engines, Kompute, and a real gpu."""
     usable = [info for info in gs.devices() if info.available and info.backend != "cpu"]
     present = {info.backend for info in usable} | {"gpu" for info in usable if info.kind != "software"}
+    present |= {info.runtime for info in usable}
     present |= set(filter(importlib.util.find_spec, ENGINES))
-    return {"cuda", "vulkan", "gpu", *ENGINES} - present - set(REQUIRED)
+    return {"cuda", "vulkan", "kompute", "gpu", *ENGINES} - present - set(REQUIRED)
 
 
 def needs_of(item):

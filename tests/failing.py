@@ -5,6 +5,7 @@ import importlib
 import pytest
 
 import gpusample as gs
+from gpusample.backends.vulkan.binding import vk
 
 
 class Fault:
@@ -15,10 +16,13 @@ class Fault:
         for name in names:
             patch(owner, name, self.wrap(getattr(owner, name)))
 
+    def fail(self):
+        raise self.error()
+
     def wrap(self, function):
         def faulty(*arguments, **options):
             if self.countdown == 0:
-                raise self.error()
+                return self.fail()
             if self.countdown:
                 self.countdown -= 1
             return function(*arguments, **options)
@@ -26,11 +30,21 @@ class Fault:
         return faulty
 
 
+def failing_calls(patch, result, *names):
+    """A `Fault` of the direct runtime's driver, whose functions of these names then return `result`."""
+    fault, find = Fault(patch, None, None), vk.function
+    fault.fail = lambda: result
+    patch(vk, "function", lambda name: fault.wrap(find(name)) if name in names else find(name))
+    return fault
+
+
 @pytest.fixture
 def allocations(gpu_backend, monkeypatch):
     if gpu_backend == "vulkan":
-        spares = gs.get_device("vulkan")._manager.spares
-        monkeypatch.setattr(spares, "take", lambda kind, words: None)
+        manager = gs.get_device("vulkan")._manager
+        monkeypatch.setattr(manager.spares, "take", lambda kind, words: None)
+        if manager.runtime == "direct":
+            return failing_calls(monkeypatch.setattr, vk.ERROR_OUT_OF_DEVICE_MEMORY, "AllocateMemory")
         kp = importlib.import_module("kp")
         message = "allocateMemory failed: ErrorOutOfDeviceMemory"
         fault = Fault(monkeypatch.setattr, lambda: RuntimeError(message), kp.Manager, "tensor", "tensor_t")

@@ -161,9 +161,9 @@ def kompute_tensor(values):
 
 
 def on_device(backend, values):
-    """The array where this backend reads it in place."""
+    """The array where this backend reads it in place. Without Kompute, Vulkan has no such place."""
     device = require(backend)
-    if backend == "vulkan":
+    if device.info.runtime == "kompute":
         return device.view(kompute_tensor(values), values.shape, values.dtype.name)
     return importlib.import_module("cupy").asarray(values) if backend == "cuda" else values
 

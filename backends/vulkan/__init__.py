@@ -1,1 +1,1 @@
-"""Vulkan, through Kompute."""
+"""Vulkan, through Kompute or directly."""

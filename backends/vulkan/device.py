@@ -1,9 +1,12 @@
-"""A Vulkan device, through Kompute. Both our build of `kp` and the stock one work."""
+"""A Vulkan device, on Kompute if that is installed, and otherwise on the direct runtime."""
 
 from __future__ import annotations
 
 import ctypes
+import dataclasses
+import importlib
 import math
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,16 +19,45 @@ from ...inputs.array_libraries import Kompute, TensorView
 from ...inputs.matrices import ITEM_BYTES
 from ..base import SMALLEST_LIMITS, DeviceInfo, Gpu, Limits
 from ..kernels import Kernel
+from .direct.manager import DirectManager
+from .kompute.manager import KomputeManager
 from .manager import Manager
 from .probe import PhysicalDevice, probe
 from .queue import VulkanQueue
 from .recording import Recording
 
 MOST_BINDINGS = 10  # of any kernel
+RUNTIMES = ("kompute", "direct")
 _LARGEST_TENSOR = 1 << 31  # Kompute counts bytes in 32 bits
 
 
+def _asked_runtime() -> str:
+    asked = os.environ.get("GPUSAMPLE_VULKAN", "")
+    if asked and asked not in RUNTIMES:
+        raise ParameterError("GPUSAMPLE_VULKAN", f"GPUSAMPLE_VULKAN must be kompute or direct, not {asked!r}")
+    return asked
+
+
+def _kompute() -> Any:
+    """The module, or None for the direct runtime."""
+    asked = _asked_runtime()
+    try:
+        return None if asked == "direct" else importlib.import_module("kp")
+    except ImportError as error:
+        if not asked:
+            return None
+        raise BackendUnavailableError(
+            f"Kompute cannot be imported ({error}); run `gpusample setup vulkan`, or unset GPUSAMPLE_VULKAN"
+        ) from error
+
+
+def _needs_kompute(what: str) -> BackendUnavailableError:
+    remedy = "unset GPUSAMPLE_VULKAN" if _asked_runtime() == "direct" else "run `gpusample setup vulkan`"
+    return BackendUnavailableError(f"{what} needs Kompute, and Vulkan is on the direct runtime; {remedy}")
+
+
 def list_devices() -> list[DeviceInfo]:
+    _asked_runtime()
     return [DeviceInfo("vulkan", found.index, found.name, found.kind, found.driver) for found in probe()]
 
 
@@ -35,12 +67,9 @@ def open_device(info: DeviceInfo, manager: Any = None) -> VulkanDevice:
         raise BackendUnavailableError(
             f"{info.label} ({info.name}) lacks {lack}; update its driver, or use another"
         )
-    try:
-        import kp
-    except ImportError as error:
-        raise BackendUnavailableError(
-            f"Kompute cannot be imported ({error}); run `gpusample setup vulkan`"
-        ) from error
+    kp = _kompute()
+    if kp is None and manager is not None:
+        raise _needs_kompute("Adopting a kp.Manager")
     try:
         return VulkanDevice(info, physical, kp, manager)
     except (RuntimeError, DeviceError) as error:
@@ -70,17 +99,24 @@ class VulkanDevice(Gpu):
     def __init__(self, info: DeviceInfo, physical: PhysicalDevice, kp: Any, manager: Any) -> None:
         super().__init__(info)
         self.limits = _limits(physical)
-        self._manager = Manager(self, physical, kp, manager)
-        self.manager = self._manager.handle
+        self._manager: Manager = (
+            KomputeManager(self, physical, kp, manager) if kp else DirectManager(self, physical)
+        )
+        self.info = dataclasses.replace(info, runtime=self._manager.runtime)
         self._library = Kompute(self)
         self._queues: weakref.WeakSet[VulkanQueue] = weakref.WeakSet()
+
+    @property
+    def manager(self) -> Any:
+        """The `kp.Manager`."""
+        return self._on_kompute("`manager`").handle
 
     def view(self, tensor: Any, shape: tuple[int, ...], dtype: Any) -> TensorView:
         """A `kp.Tensor` of this device's manager, as a contiguous array that a sampler reads in place.
 
         `dtype` is what the bytes hold, whatever the tensor's own type, which must be 32 bits wide.
         """
-        if not isinstance(tensor, self._manager.kp.Tensor) or not tensor.size():
+        if not isinstance(tensor, self._on_kompute("`view`").kp.Tensor) or not tensor.size():
             raise ParameterError("tensor", "tensor must be a kp.Tensor that has not been destroyed")
         name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
         name = values.choice("dtype", name, tuple(ITEM_BYTES))
@@ -129,6 +165,11 @@ class VulkanDevice(Gpu):
             self._manager.submitted = None
         always = [each._replace(launch=each.launch._replace(on_demand=False)) for each in submitted]
         return Recording(self._manager, always).run
+
+    def _on_kompute(self, what: str) -> KomputeManager:
+        if not isinstance(self._manager, KomputeManager):
+            raise _needs_kompute(what)
+        return self._manager
 
     def _build(self, kernel: Kernel) -> Any:
         return self._manager.pipeline(kernel)

@@ -147,7 +147,7 @@ class VulkanQueue(Queue):
         buffer = self._transfers.get(name)
         if buffer is None or buffer.words < words:
             # The stock build has no barrier towards the host, but for the one in a device tensor's copy back.
-            kind = "device" if self._manager.is_stock and name not in ("upload", "order") else "host"
+            kind = "host" if self._manager.has_barriers or name in ("upload", "order") else "device"
             words = transfer_size(words, 1024, _TRANSFER_WORDS)
             made = self._tensor(kind, words)
             buffer = self._watched(Buffer(made.tensor, words, made.tensor.data().view(np.int32)), made)

@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def describe(info: DeviceInfo) -> str:
     if info.available:
-        return f"{info.label:9} {info.name} ({info.kind}; {info.driver})"
+        runtime = f"; {info.runtime} runtime" if info.runtime else ""
+        return f"{info.label:9} {info.name} ({info.kind}; {info.driver}{runtime})"
     if info.name:
         return f"{info.label:9} {info.name} is unavailable: {info.reason}"
     return f"{info.backend:9} unavailable: {info.reason}"

@@ -13,7 +13,7 @@ import threading
 import numpy as np
 import pytest
 from conftest import require
-from failing import Fault
+from failing import Fault, failing_calls
 from support import (
     CHAT,
     CPU,
@@ -28,6 +28,7 @@ from support import (
 )
 
 import gpusample as gs
+from gpusample.backends.vulkan.binding import vk
 
 ROWS = random_logits(0, 2, 40)
 NO_DRIVER = {"VK_ICD_FILENAMES": os.devnull, "VK_DRIVER_FILES": os.devnull}
@@ -63,8 +64,13 @@ def run_without(backend, hidden, remedy):
 @pytest.mark.vulkan
 @pytest.mark.parametrize(
     ("hidden", "env", "remedy"),
-    [(["loader"], {}, "loader"), ([], NO_DRIVER, "driver"), (["kp"], {}, "gpusample setup vulkan")],
-    ids=["no loader", "no driver", "no Kompute"],
+    [
+        (["loader"], {}, "libvulkan1"),
+        ([], NO_DRIVER, "driver"),
+        (["vulkan"], {}, "pip install"),
+        (["kp"], {"GPUSAMPLE_VULKAN": "kompute"}, "gpusample setup vulkan"),
+    ],
+    ids=["no loader", "no driver", "no binding", "no Kompute, though asked for"],
 )
 def test_without_vulkan_the_reason_is_given_and_the_default_falls_back(hidden, env, remedy):
     require("vulkan")
@@ -72,12 +78,12 @@ def test_without_vulkan_the_reason_is_given_and_the_default_falls_back(hidden, e
 
 
 def test_without_cupy():
-    run_isolated(run_without, "cuda", ["cupy", "kp"], "cuda12|cuda13")
+    run_isolated(run_without, "cuda", ["cupy", "vulkan"], "cuda12|cuda13")
 
 
 @pytest.mark.cuda
 def test_cupy_without_a_gpu():
-    run_isolated(run_without, "cuda", ["kp"], "(?i)device|driver|GPU", env=NO_GPU)
+    run_isolated(run_without, "cuda", ["vulkan"], "(?i)device|driver|GPU", env=NO_GPU)
 
 
 def growing_step(sampler, sequences):
@@ -129,7 +135,9 @@ def test_whichever_allocation_fails_every_sequence_is_intact(gpu_backend, alloca
 
 
 def lose_the_device(backend):
-    if backend == "vulkan":
+    if backend == "vulkan" and gs.get_device(backend).info.runtime == "direct":
+        fault = failing_calls(setattr, vk.ERROR_DEVICE_LOST, "QueueSubmit")
+    elif backend == "vulkan":
         sequence_type, message = importlib.import_module("kp").Sequence, "submit failed: ErrorDeviceLost"
         fault = Fault(
             setattr, lambda: RuntimeError(message), sequence_type, "eval", "eval_async", "eval_await"

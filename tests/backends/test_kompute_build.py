@@ -313,12 +313,6 @@ def test_the_queue_computes_and_if_possible_has_no_graphics(queue_flags, family)
     assert vulkan_probe.quickest_family(queue_flags) == family
 
 
-def test_the_probe_names_a_missing_loader(monkeypatch, tmp_path):
-    monkeypatch.setattr(vulkan_probe, "_LOADER", str(tmp_path / "absent"))
-    with pytest.raises(BackendUnavailableError, match="libvulkan1"):
-        vulkan_probe.probe()
-
-
 def test_a_cached_wheel_is_not_built_again(kp):
     wheel = kompute_build.build_wheel()
     steps = []

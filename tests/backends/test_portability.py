@@ -128,7 +128,7 @@ def adopt_a_manager(index):
     np.testing.assert_array_equal(tensor.data(), ROWS.ravel())
 
 
-@pytest.mark.vulkan
+@pytest.mark.kompute
 def test_an_applications_vulkan_manager_becomes_the_handle():
     run_isolated(adopt_a_manager, require("vulkan").info.index)
 

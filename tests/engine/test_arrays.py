@@ -262,7 +262,7 @@ def test_device_tokens_and_counts_are_clamped_not_trusted(gpu_backend):
         twins.check()
 
 
-@pytest.mark.vulkan
+@pytest.mark.kompute
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize("plan", ["select", "sort"])
 def test_vulkan_tensors_are_read_in_place(plan, dtype):
@@ -276,7 +276,7 @@ def test_vulkan_tensors_are_read_in_place(plan, dtype):
     assert tensor.data().tobytes() == values.tobytes()
 
 
-@pytest.mark.vulkan
+@pytest.mark.kompute
 def test_another_vulkan_tensor_of_the_same_shape_is_not_mistaken_for_the_last():
     require("vulkan")
     with Twins({"backend": "vulkan"}, 40) as twins:
@@ -284,7 +284,7 @@ def test_another_vulkan_tensor_of_the_same_shape_is_not_mistaken_for_the_last():
             twins.step(place=lambda logits: on_device("vulkan", logits))
 
 
-@pytest.mark.vulkan
+@pytest.mark.kompute
 def test_a_vulkan_tensor_that_cannot_be_read_is_refused():
     device = require("vulkan")
     tensor = kompute_tensor(LOGITS)

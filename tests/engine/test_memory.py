@@ -252,9 +252,8 @@ def test_memory_may_go_while_a_step_is_in_flight(gpu_target):
 @pytest.mark.vulkan
 def test_a_closed_vulkan_sampler_leaves_a_little_memory_to_the_next(monkeypatch):
     manager, made = require("vulkan")._manager, []
-    for owner, name in ((manager.kp.Manager, "tensor_t"), (manager.kp, "mapped_device_tensor")):
-        make = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given, make=make: made.append(1) or make(*given))
+    allocate = manager._allocate
+    monkeypatch.setattr(manager, "_allocate", lambda *given: made.append(1) or allocate(*given))
 
     def open_draw_close(vocab):
         made.clear()

@@ -78,7 +78,7 @@ def test_the_logits_are_not_kept_alive(twins):
     assert alive() is None
 
 
-@pytest.mark.vulkan
+@pytest.mark.kompute
 def test_a_destroyed_tensor_is_refused():
     device = require("vulkan")
     with Twins({"backend": "vulkan"}, VOCAB) as twins:

@@ -15,7 +15,7 @@ from gpusample.backends.base import SMALLEST_LIMITS
 from gpusample.backends.cuda.device import CudaDevice
 from gpusample.backends.kernels import SHADERS, Kernel, module_name, signature
 from gpusample.backends.vulkan.device import MOST_BINDINGS
-from gpusample.backends.vulkan.spirv import with_float_controls
+from gpusample.backends.vulkan.spirv import FLOAT_CONTROLS, UNIFORM_CONTROL_FLOW, with_mode
 from gpusample.codegen import files
 from gpusample.codegen.pruning import reachable
 from gpusample.codegen.rendering import KERNELS
@@ -93,10 +93,11 @@ def test_a_kernel_keeps_only_what_it_reaches():
 
 @pytest.mark.skipif(not shutil.which("spirv-val"), reason="needs spirv-tools")
 @pytest.mark.parametrize("name", MODULES)
-def test_modules_with_float_controls_are_valid(name):
-    module = with_float_controls((SHADERS / name).read_bytes())
+def test_modules_with_execution_modes_are_valid(name):
+    module = with_mode(with_mode((SHADERS / name).read_bytes(), FLOAT_CONTROLS), UNIFORM_CONTROL_FLOW)
     subprocess.run(["spirv-val", "--target-env", "vulkan1.1", "-"], input=module, check=True)
     text = disassembled(module)
+    assert "SubgroupUniformControlFlowKHR" in text
     assert "RoundingModeRTE 32" in text
     assert "SignedZeroInfNanPreserve 32" in text
 

@@ -84,6 +84,8 @@ def on_device(device, row, rows):
         import cupy
 
         return cupy.broadcast_to(cupy.asarray(row), (rows, len(row)))
+    if device.info.runtime == "direct":
+        return np.tile(row, (rows, 1))
     import kp
 
     tensor = device.manager.tensor(np.tile(row, rows))

@@ -1,1 +1,1 @@
-"""The recipe for our build of Kompute: a CMake project, our own C++, and the edits that call it."""
+"""The runtime on Kompute, and the recipe for our build: a CMake project, our own C++, and the edits."""

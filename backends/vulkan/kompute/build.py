@@ -3,7 +3,6 @@
 import hashlib
 import importlib.metadata
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -15,10 +14,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ....errors import BackendUnavailableError
+from ..pipeline_cache import cache_root
 from .edits import apply_edits
 
 STOCK_VERSION = "0.9.0"
-VERSION = f"{STOCK_VERSION}+gpusample.1"
+VERSION = f"{STOCK_VERSION}+gpusample.2"
 
 Progress = Callable[[str], None]
 
@@ -63,7 +63,7 @@ def _print(message: str) -> None:
 
 def cache_dir() -> Path:
     """Where the source and the wheels are kept."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpusample" / "kompute"
+    return cache_root() / "kompute"
 
 
 def build_wheel(*, stock: bool = False, progress: Progress = _print) -> Path:

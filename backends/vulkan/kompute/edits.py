@@ -149,6 +149,14 @@ _PORTABILITY = (
     ),
 )
 
+_FEATURES = (
+    _before(
+        _MANAGER,
+        "this->mDevice = std::make_shared<vk::Device>();",
+        "deviceCreateInfo.pNext = gpusample::deviceChain;",
+    ),
+)
+
 _HOST_MEMORY = (
     _before(
         _TENSOR,
@@ -203,6 +211,7 @@ _EDITS = (
     *_RAISE_ON_FAILURE,
     *_CLEAN_UP_AFTER_FAILURE,
     *_PORTABILITY,
+    *_FEATURES,
     *_HOST_MEMORY,
     *_PARALLEL_COMPILES,
     *_NEW_BINDINGS,

@@ -122,9 +122,38 @@ inline std::shared_ptr<kp::Tensor> mappedDeviceTensor(kp::Manager& manager, uint
     return tensor;
 }
 
+// A chain is the address of Vulkan structures for a `pNext`, or 0. The caller keeps them until this returns.
+inline std::shared_ptr<kp::Manager> chainedManager(uint32_t device, const std::vector<uint32_t>& families,
+                                                   const std::vector<std::string>& extensions, uintptr_t chain) {
+    deviceChain = reinterpret_cast<const void*>(chain);
+    OnFailure undo([] { deviceChain = nullptr; });
+    auto manager = std::make_shared<kp::Manager>(device, families, extensions);
+    deviceChain = nullptr;
+    return manager;
+}
+
+// Returns the algorithm, and the data of a pipeline cache that holds it.
+inline pybind11::tuple chainedAlgorithm(kp::Manager& manager, const DispatchOn::Tensors& tensors,
+                                        const std::string& spirv, const std::vector<uint32_t>& constants,
+                                        const std::vector<uint32_t>& pushConstants, uint32_t stageFlags,
+                                        uintptr_t stageChain, const std::string& cacheData) {
+    std::vector<uint32_t> words(spirv.size() / sizeof(uint32_t));
+    std::memcpy(words.data(), spirv.data(), words.size() * sizeof(uint32_t));
+    PipelineRequest request{stageFlags, reinterpret_cast<const void*>(stageChain), cacheData};
+    pipelineRequest = &request;
+    OnFailure undo([] { pipelineRequest = nullptr; });
+    auto algorithm = manager.algorithm<uint32_t, uint32_t>(tensors, words, {1, 1, 1}, constants, pushConstants);
+    pipelineRequest = nullptr;
+    return pybind11::make_tuple(algorithm, pybind11::bytes(request.cacheData));
+}
+
 inline void bindOperations(pybind11::module_& module) {
     using pybind11::arg;
     module.def("mapped_device_tensor", &mappedDeviceTensor, arg("manager"), arg("words"));
+    module.def("chained_manager", &chainedManager, arg("device"), arg("family_queue_indices"), arg("extensions"),
+               arg("chain"));
+    module.def("chained_algorithm", &chainedAlgorithm, arg("manager"), arg("tensors"), arg("spirv"),
+               arg("spec_consts"), arg("push_consts"), arg("stage_flags"), arg("stage_chain"), arg("cache_data"));
     pybind11::class_<DispatchOn, kp::OpBase, std::shared_ptr<DispatchOn>>(module, "OpDispatchOn")
         .def(pybind11::init<std::shared_ptr<kp::Algorithm>, DispatchOn::Tensors, kp::Workgroup,
                             std::vector<uint32_t>>(),

@@ -61,13 +61,39 @@ inline vk::Result waitForFence(vk::Device device, vk::Fence fence, uint64_t time
     return vk::Result(result);
 }
 
+// Set while `chained_manager` makes its device.
+inline thread_local const void* deviceChain = nullptr;
+
+// Set while `chained_algorithm` makes its pipeline.
+struct PipelineRequest {
+    uint32_t stageFlags;
+    const void* stageChain;
+    std::string cacheData;  // what was kept, and afterwards what to keep
+};
+inline thread_local PipelineRequest* pipelineRequest = nullptr;
+
 // A driver takes seconds over a large kernel, so other threads run meanwhile.
-inline vk::Pipeline compile(vk::Device device, vk::PipelineCache cache, const vk::ComputePipelineCreateInfo& info) {
+inline vk::Pipeline compileWithoutGil(vk::Device device, vk::PipelineCache cache,
+                                      const vk::ComputePipelineCreateInfo& info) {
     vk::Pipeline pipeline;
     PyThreadState* thread = PyEval_SaveThread();
     const vk::Result result = device.createComputePipelines(cache, 1, &info, nullptr, &pipeline);
     PyEval_RestoreThread(thread);
     check(result, "createComputePipelines");
+    return pipeline;
+}
+
+inline vk::Pipeline compile(vk::Device device, vk::PipelineCache empty, vk::ComputePipelineCreateInfo info) {
+    if (!pipelineRequest) return compileWithoutGil(device, empty, info);
+    info.stage.flags = vk::PipelineShaderStageCreateFlags(pipelineRequest->stageFlags);
+    info.stage.pNext = pipelineRequest->stageChain;
+    std::string& data = pipelineRequest->cacheData;
+    const vk::UniquePipelineCache cache = device.createPipelineCacheUnique(
+        vk::PipelineCacheCreateInfo({}, data.size(), data.empty() ? nullptr : data.data()));
+    const vk::Pipeline pipeline = compileWithoutGil(device, *cache, info);
+    OnFailure undo([&] { device.destroyPipeline(pipeline); });
+    const std::vector<uint8_t> compiled = device.getPipelineCacheData(*cache);
+    data.assign(compiled.begin(), compiled.end());
     return pipeline;
 }
 

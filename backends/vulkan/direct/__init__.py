@@ -1,0 +1,1 @@
+"""The runtime that calls Vulkan itself, and so needs nothing built."""
