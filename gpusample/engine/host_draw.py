@@ -56,22 +56,18 @@ class HostDraw:
         self.histories: dict[Entry, History] = {}
         fields = Fields.of(len(group.entries), call.positions, group.needs.top_n, group.needs.id_n)
         words = np.full(fields.words, -1, np.int32)
-        self.tokens, self.status, self.counts, logprob_bits, self.ranks, self.top_ids, top_bits, id_bits = (
-            np.split(
-                words,
-                [
-                    fields.status,
-                    fields.counts,
-                    fields.logprobs,
-                    fields.ranks,
-                    fields.top_ids,
-                    fields.top_logprobs,
-                    fields.id_logprobs,
-                ],
-            )
+        floats = words.view(np.float32)
+        self.tokens, self.status = words[: fields.status], words[fields.status : fields.counts]
+        self.counts, self.logprobs = (
+            words[fields.counts : fields.logprobs],
+            floats[fields.logprobs : fields.ranks],
         )
-        self.logprobs, self.top_logprobs = logprob_bits.view(np.float32), top_bits.view(np.float32)
-        self.id_logprobs = id_bits.view(np.float32)
+        self.ranks, self.top_ids = (
+            words[fields.ranks : fields.top_ids],
+            words[fields.top_ids : fields.top_logprobs],
+        )
+        self.top_logprobs = floats[fields.top_logprobs : fields.id_logprobs]
+        self.id_logprobs = floats[fields.id_logprobs :]
         self.status[:] = self.counts[:] = 0
         self.logprobs[:] = self.top_logprobs[:] = self.id_logprobs[:] = -np.inf
         dropped = -np.inf if call.expansion == Expansion.SCORES else 0

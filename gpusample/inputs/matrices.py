@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -72,9 +73,16 @@ class Matrix:
         return ParameterError(self.name, f"{self.name} of shape {list(self.shape)} {problem}")
 
 
+@cache
+def _every_half() -> Any:
+    return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
 def _widen(values: Any, dtype: str) -> Any:
     if dtype == "bfloat16":
-        return (values.astype(np.uint32) << 16).view(np.float32)
+        return np.left_shift(values, 16, dtype=np.uint32, casting="unsafe").view(np.float32)
+    if dtype == "float16":  # on x86, NumPy's own conversion takes twice as long
+        return _every_half().take(values.view(values.dtype.str.replace("f", "u")), mode="wrap")
     return values.astype(np.float32, copy=False)
 
 

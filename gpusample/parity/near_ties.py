@@ -50,7 +50,7 @@ _DRAWS: dict[str, Settings] = {
 
 
 def _token(row: Any, params: SamplingParams, position: int) -> int:
-    return sample(row, params, position=position, backend="cpu").tolist()[0]
+    return sample(row, params, position=position, backend="cpu", plan="sort").tolist()[0]
 
 
 def _flip(holds: Callable[[int], bool], low: int, high: int) -> int:

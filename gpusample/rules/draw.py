@@ -10,7 +10,8 @@ from .row import Row
 from .survivors import Survivors
 
 # Noise lies between -3.9 and 45.1, so a token this far behind another cannot win.
-_OUT_OF_REACH = F(50)
+OUT_OF_REACH = F(50)
+_NO_GAP = np.zeros(1, F)
 
 
 class Lot(NamedTuple):
@@ -24,11 +25,13 @@ class Lot(NamedTuple):
 
 
 def _lot(row: Row, columns: Any, z: Floats, stream: noise.Stream) -> Lot:
-    near = z >= z.max() - _OUT_OF_REACH
+    near = z >= z.max() - OUT_OF_REACH
     return Lot(columns[near] + row.vocab_start, z[near], row.seed, row.position, stream)
 
 
 def plain_lot(row: Row, survivors: Survivors) -> Lot:
+    if len(survivors) == 1:
+        return Lot(survivors.columns + row.vocab_start, _NO_GAP, row.seed, row.position, noise.Stream.DRAW)
     return _lot(row, survivors.columns, survivors.z, noise.Stream.DRAW)
 
 
@@ -38,7 +41,7 @@ def draft_lot(row: Row, survivors: Survivors, draft: int, draft_probs: Floats) -
     q = np.maximum(exact.sanitize(draft_probs[survivors.columns]), F(0))
     drafted = survivors.columns == draft - row.vocab_start
     if np.any(saturate(noise.coin(row.seed, row.position, noise.Stream.ACCEPT) * q[drafted]) < p[drafted]):
-        return _lot(row, survivors.columns[drafted], np.zeros(1, F), noise.Stream.DRAW), True
+        return _lot(row, survivors.columns[drafted], _NO_GAP, noise.Stream.DRAW), True
     excess = saturate(p - q)
     if excess.max() > 0:
         return _lot(row, survivors.columns, exact.log(excess), noise.Stream.RESIDUAL), False

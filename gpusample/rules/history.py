@@ -34,9 +34,11 @@ class History:
 
     def extended(self, tokens: Any, values: Any = None) -> History:
         """Without `values`, the running value stays as it is."""
-        if values is None:
-            values = np.repeat(self.running[-1:], len(tokens), axis=0)
-        running = np.concatenate([self.running, np.asarray(values, np.float32)])
+        running = self.running
+        if values is not None:
+            running = np.concatenate([running, np.asarray(values, np.float32)])
+        elif len(running):
+            running = np.concatenate([running, running[-1:].repeat(len(tokens), axis=0)])
         return History(np.concatenate([self.tokens, np.asarray(tokens, np.int32)]), running)
 
     def first(self, length: int) -> History:

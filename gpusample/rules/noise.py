@@ -41,14 +41,6 @@ def noise_bits(tokens: Any, seed: Any, position: Any, stream: Any) -> Any:
     return words[0] << _HALF | words[1]
 
 
-def high_words(tokens: Any, seed: int, position: int, stream: Stream) -> Any:
-    """The first 32 of each token's bits. It makes those of their whole span, four at a time."""
-    first = int(tokens.min()) >> 2
-    quads = np.arange(first, (int(tokens.max()) >> 2) + 1, dtype=np.uint64)
-    words = np.stack(philox((quads, 0, position, stream), seed), axis=1, dtype=np.uint32, casting="unsafe")
-    return words.ravel()[tokens - 4 * first]
-
-
 def uniform(bits: Any) -> Floats:
     return np.minimum((exact.to_float(bits) + F(0.5)) * F(2.0**-64), F(1 - 2.0**-24))
 

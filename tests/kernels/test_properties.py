@@ -180,6 +180,17 @@ def test_backends_and_plans_agree_bit_for_bit(count, gpu_target):
     check()
 
 
+@examples(30, 1500)
+def test_the_cpus_shortcuts_agree_bit_for_bit(count):
+    @effort(count)
+    @given(batches(st.sampled_from([1, 5, 130, 2100, 9000]), 9), st.booleans())
+    def check(batch, masked):
+        case = partial(play, batch, "float32", masked)
+        assert parity.first_difference(parity.run(case, "cpu"), parity.run_reference(case)) is None
+
+    check()
+
+
 @examples(40, 1500)
 def test_a_row_does_not_depend_on_its_batch(count):
     @effort(count)

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ...errors import ParameterError
 from ...inputs import values
 from ...limits import MAX_BAD_WORD_TOKENS, MAX_MATCH
+from ..derivation import derived
 from ..exact import HUGE, Floats
 from ..fields import Field, as_count, optional
 from ..row import Row
-from ..score_rule import ScoreRule, match_lengths
+from ..score_rule import ByContext, ScoreRule, match_lengths
 
 
 def _check_allowed(name: str, value: object) -> tuple[int, ...]:
@@ -27,22 +29,31 @@ def _check_words(name: str, value: object) -> tuple[tuple[int, ...], ...]:
     )
 
 
+class _Lists:
+    """The settings' ids, ready for any number of draws."""
+
+    def __init__(self, settings: Any) -> None:
+        words = settings.bad_words_ids
+        self.allowed = np.array(settings.allowed_token_ids or (), np.int64)
+        self.always = np.array([word[0] for word in words if len(word) == 1], np.int64)
+        self.endings = ByContext((word[:-1], word[-1]) for word in words if len(word) > 1)
+        self.at_first = np.array(settings.begin_suppress_ids, np.int64)
+        self.before_min_tokens = np.array(settings.min_tokens_ids, np.int64)
+
+
 def _ban(scores: Floats, row: Row) -> None:
-    settings, history = row.settings, row.history
+    settings, history, lists = row.settings, row.history, derived(row.settings, _Lists)
     if settings.allowed_token_ids is not None:
-        banned = np.ones(len(scores), bool)
-        banned[row.columns(settings.allowed_token_ids)] = False
-        scores[banned] = -HUGE
+        columns = row.columns(lists.allowed)
+        kept = scores[columns]
+        scores.fill(-HUGE)
+        scores[columns] = kept
     if settings.bad_words_ids:
-        end = tuple(history[-MAX_MATCH:].tolist())
-        due = [
-            word[-1] for word in settings.bad_words_ids if len(word) == 1 or end[1 - len(word) :] == word[:-1]
-        ]
-        scores[row.columns(due)] = -HUGE
+        scores[row.columns(lists.always)] = scores[row.columns(lists.endings.due(history))] = -HUGE
     if row.position == 0:
-        scores[row.columns(settings.begin_suppress_ids)] = -HUGE
+        scores[row.columns(lists.at_first)] = -HUGE
     if row.position < settings.min_tokens:
-        scores[row.columns(settings.min_tokens_ids)] = -HUGE
+        scores[row.columns(lists.before_min_tokens)] = -HUGE
     if settings.no_repeat_ngram_size:
         context = settings.no_repeat_ngram_size - 1
         scores[row.columns(history[match_lengths(history, context) >= context])] = -HUGE

@@ -10,10 +10,11 @@ import numpy as np
 from ...errors import ParameterError
 from ...inputs import values
 from ...limits import MAX_MATCH, MAX_SAME_ENDING, MAX_SAME_ENDING_TOKENS, MAX_SEQUENCE_TOKENS
+from ..derivation import derived
 from ..exact import HUGE, F, Floats
 from ..fields import Field, finite, optional
 from ..row import Row
-from ..score_rule import ScoreRule, change
+from ..score_rule import ByContext, ScoreRule, change
 
 
 def _check(name: str, value: object) -> values.LogitBias | None:
@@ -67,14 +68,27 @@ def biases_by_context(settings: Any) -> dict[int, list[tuple[tuple[int, ...], An
     }
 
 
+class _Table:
+    """The biased tokens, their biases where no context fits, and (place, bias) for each context."""
+
+    def __init__(self, settings: Any) -> None:
+        by_token = biases_by_context(settings)
+        self.tokens = np.array(list(by_token), np.int64)
+        self.usual = np.array([cases[-1][1] for cases in by_token.values()], F)
+        self.others = ByContext(
+            (context, (place, bias))
+            for place, cases in enumerate(by_token.values())
+            for context, bias in cases[:-1]
+        )
+
+
 def _add(scores: Floats, row: Row) -> None:
-    end = tuple(row.history[-MAX_MATCH:].tolist()) if row.settings.sequence_bias else ()
-    sums = (
-        (token, _sum(contexts, end[max(len(end) - max(map(len, contexts)), 0) :]))
-        for token, contexts in _by_token(row.settings).items()
-    )
-    by_token = {token: bias for token, bias in sums if bias}
-    columns, biases = row.columns(list(by_token)), np.array(list(by_token.values()), F)
+    table = derived(row.settings, _Table)
+    biases = table.usual.copy()
+    for place, bias in table.others.due(row.history):
+        biases[place] = bias
+    places = np.flatnonzero(biases != 0)
+    columns, biases = row.columns(table.tokens[places]), biases[places]
     change(scores, columns, scores[columns] + biases)
     scores[columns[biases == -np.inf]] = -HUGE
 

@@ -10,6 +10,7 @@ import numpy as np
 from ...inputs import values
 from ...limits import MAX_MATCH, MAX_SEQUENCE_TOKENS
 from .. import exact
+from ..derivation import derived
 from ..exact import LARGEST_FLOAT, F, Floats, saturate
 from ..fields import Field, as_count, as_float, count, not_negative, optional
 from ..row import Row
@@ -29,26 +30,36 @@ def breakers_of(settings: Any) -> tuple[set[int], set[tuple[int, ...]]]:
     return single, {ids for ids in sequences if len(ids) > 1}
 
 
-def _since_a_sequence(history: Any, sequences: set[tuple[int, ...]], most: int) -> int:
-    end, lengths = tuple(history[-2 * MAX_MATCH :].tolist()), set(map(len, sequences))
-    for back in range(most if sequences else 0):
-        if any(end[: len(end) - back][-length:] in sequences for length in lengths):
-            return back
-    return most
+class _Breakers:
+    def __init__(self, settings: Any) -> None:
+        self.single, self._sequences = breakers_of(settings)
+        self._lengths: dict[int, set[int]] = {}  # of the sequences that end in each token
+        for ids in self._sequences:
+            self._lengths.setdefault(ids[-1], set()).add(len(ids))
+
+    def unbroken(self, history: Any) -> int:
+        """How many tokens follow the last breaker, up to the longest match."""
+        end = tuple(history[-2 * MAX_MATCH :].tolist())
+        for back, token in enumerate(end[::-1][:MAX_MATCH]):
+            if token in self.single:
+                return back
+            for length in self._lengths.get(token, ()):
+                if end[: len(end) - back][-length:] in self._sequences:
+                    return back
+        return min(len(end), MAX_MATCH)
 
 
 def _penalise(scores: Floats, row: Row) -> None:
-    history = row.history[-row["dry_window"] :]
-    single, sequences = breakers_of(row.settings)
-    breaks = np.isin(history, list(single))
-    unbroken = int(np.argmax(np.append(breaks[::-1][:MAX_MATCH], True)))
-    lengths = match_lengths(history, _since_a_sequence(history, sequences, unbroken))
-    columns = history.astype(np.int64) - row.vocab_start
-    counted = (lengths >= row["dry_allowed"]) & ~breaks & (columns >= 0) & (columns < len(scores))
-    longest = np.zeros(len(scores), np.int32)
-    np.maximum.at(longest, columns[counted], lengths[counted])
-    columns = np.flatnonzero(longest)
-    growth = exact.exp2((longest[columns] - row["dry_allowed"]).astype(F) * row["log2_dry_base"])
+    history, breakers = row.history[-row["dry_window"] :], derived(row.settings, _Breakers)
+    lengths = match_lengths(history, breakers.unbroken(history))
+    places = np.flatnonzero(lengths >= row["dry_allowed"])
+    places = places[np.argsort(-lengths[places])]
+    tokens, first = np.unique(history[places], return_index=True)  # where each has its longest
+    columns = tokens.astype(np.int64) - row.vocab_start
+    breaks = np.array([token in breakers.single for token in tokens.tolist()], bool)
+    counted = ~breaks & (columns >= 0) & (columns < len(scores))
+    columns, longest = columns[counted], lengths[places[first[counted]]]
+    growth = exact.exp2((longest - row["dry_allowed"]).astype(F) * row["log2_dry_base"])
     change(scores, columns, scores[columns] - saturate(row["dry_multiplier"] * growth, LARGEST_FLOAT))
 
 

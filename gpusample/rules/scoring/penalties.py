@@ -23,12 +23,20 @@ def _in_use(settings: Any) -> dict[str, Any]:
     }
 
 
+def _counted(tokens: Any, row: Row) -> tuple[Any, Any]:
+    """The columns of these tokens, and how often each occurs."""
+    columns = np.sort(tokens) - np.int32(row.vocab_start)
+    columns = columns[slice(*columns.searchsorted(np.array([0, len(row.logits)], np.int32)))]
+    edges = np.flatnonzero(np.diff(columns, prepend=np.int32(-1), append=np.int32(-1)) != 0)
+    return columns[edges[:-1]].astype(np.intp), edges[1:] - edges[:-1]
+
+
 def _penalise(scores: Floats, row: Row) -> None:
     start = max(0, len(row.history) - row["penalty_window"])
     everything, generated = row.history[start:], row.history[max(start, row.prompt_length) :]
     rule = row.settings.penalize_prompt
 
-    columns, counts = np.unique(row.columns(generated if rule == "none" else everything), return_counts=True)
+    columns, counts = _counted(generated if rule == "none" else everything, row)
     negative = scores[columns] < 0
     if row.settings.repetition_compounds:
         power = counts.astype(F) * row["log2_repetition"]
@@ -37,7 +45,8 @@ def _penalise(scores: Floats, row: Row) -> None:
         factor = np.where(negative, row["repetition"], row["inverse_repetition"])
     change(scores, columns, scores[columns] * factor)
 
-    columns, counts = np.unique(row.columns(everything if rule == "all" else generated), return_counts=True)
+    if rule == "repetition":
+        columns, counts = _counted(generated, row)
     penalty = saturate(row["frequency"] * counts.astype(F), LARGEST_FLOAT) + row["presence"]
     change(scores, columns, scores[columns] - saturate(penalty, LARGEST_FLOAT))
 
