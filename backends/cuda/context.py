@@ -14,6 +14,7 @@ from ..base import Gpu
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _OUT_OF_MEMORY = 2
 _RELAXED_CAPTURE = 2
+_JOINS_A_CAPTURE = 906  # of the default stream, while a stream that it would wait for is being captured
 
 
 class Context:
@@ -24,6 +25,7 @@ class Context:
         self.library = ctypes.CDLL(_DRIVER)
         pointer, size = ctypes.c_void_p, ctypes.c_size_t
         self.library.cuStreamQuery.argtypes = [pointer]
+        self.library.cuStreamIsCapturing.argtypes = [pointer, pointer]
         self.library.cuEventQuery.argtypes = [pointer]
         self.library.cuEventRecord.argtypes = [pointer, pointer]
         self.library.cuMemcpyHtoDAsync_v2.argtypes = [pointer, pointer, size, pointer]
@@ -44,6 +46,12 @@ class Context:
                 self.check(function(*arguments))
         elif status := function(*arguments):
             raise self.failure(self.driver.CUDADriverError(status))
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether asking about the stream would ruin a graph's capture. Only while `active`."""
+        capturing = ctypes.c_int()
+        status = self.library.cuStreamIsCapturing(stream, ctypes.byref(capturing))
+        return bool(capturing.value or status == _JOINS_A_CAPTURE)
 
     @contextmanager
     def active(self) -> Iterator[None]:

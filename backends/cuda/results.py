@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import platform
+import sys
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from .memory import PENDING, Mirror
 _NOT_READY = 600
 _PENDING_BYTES = np.int32(PENDING).tobytes()
 _POLLS = 64  # between asking the driver, which lets other threads run and reports a failed kernel
+# Windows' driver, which WSL uses too, may hold launches back until it is asked.
+_FIRST_ASKED = 1 if sys.platform == "win32" or "microsoft" in platform.release().lower() else 0
 
 
 def _is_pending(words: bytes) -> bool:
@@ -78,8 +82,15 @@ class DeviceOutput(Output, Delivery):
         return self
 
     def ready(self) -> bool:
+        context = self._context
+        if context.device.forked and self._copied is None:
+            raise context.device.fork_error()
         if self._mirror is None and self._copied is None:
             return self._is_idle(self.library.stream()[0])
+        if self._arrived() is None:
+            with context.active():  # else asking could ruin another thread's capture
+                if not context.is_capturing(self._stream[0]):
+                    self._ask_the_driver()
         return self._arrived() is not None
 
     def head(self) -> memoryview:
@@ -91,8 +102,8 @@ class DeviceOutput(Output, Delivery):
         polls = 0
         while (words := self._arrived()) is None:
             polls += 1
-            if polls % _POLLS == 0 and self._is_idle(self._stream[0]) and self._arrived() is None:
-                raise DeviceError(f"{self._context.device.label} finished without writing this result")
+            if polls % _POLLS == _FIRST_ASKED:
+                self._ask_the_driver()
         return words
 
     def on_host(self) -> Output:
@@ -118,6 +129,11 @@ class DeviceOutput(Output, Delivery):
                 self._copied = memoryview(words.tobytes()).cast("i")
                 self._mirror = None
         return self._copied
+
+    def _ask_the_driver(self) -> None:
+        """Sends off launches that it held back, and raises if the result will never come."""
+        if self._is_idle(self._stream[0]) and self._arrived() is None:
+            raise DeviceError(f"{self._context.device.label} finished without writing this result")
 
     def _is_idle(self, stream: int) -> bool:
         context = self._context

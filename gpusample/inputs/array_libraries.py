@@ -264,7 +264,7 @@ def library_of(value: Any) -> Library:
     elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         library = (
             shared_library(TorchCuda, value.get_device())
-            if value.is_cuda
+            if value.is_cuda and not torch.version.hip  # ROCm's tensors say that they are CUDA's
             else shared_library(Torch, value.device)
         )
     elif isinstance(value, TensorView):
