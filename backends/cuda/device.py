@@ -12,6 +12,7 @@ from .memory import MirrorPool
 from .queue import CudaQueue
 
 _LARGEST_BUFFER = 1 << 33  # kernels index words with 32 bits
+_OLDEST_FOR_CUDA_12 = 50  # Maxwell
 
 
 def _cupy() -> Any:
@@ -43,9 +44,26 @@ def list_devices() -> list[DeviceInfo]:
     ]
 
 
+def _check_age(info: DeviceInfo, cupy: Any) -> None:
+    """CUDA 13's NVRTC cannot compile for Maxwell, Pascal or Volta."""
+    properties, nvrtc = cupy.cuda.runtime.getDeviceProperties(info.index), cupy.cuda.nvrtc
+    card, oldest = 10 * properties["major"] + properties["minor"], min(nvrtc.getSupportedArchs())
+    if card >= oldest:
+        return
+    remedy = "use the vulkan backend"
+    if card >= _OLDEST_FOR_CUDA_12:  # even CuPy's build for CUDA 12 takes the newest NVRTC that it finds
+        remedy = f"uninstall cupy-cuda13x and nvidia-cuda-nvrtc and install the cuda12 extra, or {remedy}"
+    raise BackendUnavailableError(
+        f"{info.label} ({info.name}) has compute capability {card / 10}, and CUDA {nvrtc.getVersion()[0]} "
+        f"compiles for {oldest / 10} or newer; {remedy}"
+    )
+
+
 def open_device(info: DeviceInfo) -> CudaDevice:
+    cupy = _cupy()
     try:
-        return CudaDevice(info, _cupy())
+        _check_age(info, cupy)
+        return CudaDevice(info, cupy)
     except (RuntimeError, OSError) as error:
         raise BackendUnavailableError(f"{info.label} ({info.name}) cannot be opened: {error}") from error
 
@@ -71,8 +89,9 @@ class CudaDevice(Gpu):
                 module = cupy.RawModule(code=cuda_source(kernel.name), options=cuda_options(kernel))
                 function = module.get_function(f"gpusample_{kernel.name}")
             except cupy.cuda.compiler.CompileException as error:
+                cause = next((line for line in str(error).splitlines() if "error" in line), error)
                 raise DeviceError(
-                    f"NVRTC cannot compile shaders/{kernel.name}.cu as {kernel}: {error}"
+                    f"NVRTC cannot compile shaders/{kernel.name}.cu as {kernel}: {cause}"
                 ) from error
             # A RawKernel finds its function through the current device, so that is looked up now.
             return function, int(function.kernel.ptr)
