@@ -1,0 +1,236 @@
+"""`ShardedSampler` on real processes gives every rank the bits of one `Sampler`."""
+
+import re
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed as dist  # noqa: E402
+from sharding import Splitting, answers, own_columns  # noqa: E402
+
+import gpusample as gs  # noqa: E402
+from benchmarks import distributed as benchmark  # noqa: E402
+from benchmarks.processes import on_ranks  # noqa: E402
+from gpusample.integrations.distributed import ShardedSampler  # noqa: E402
+from gpusample.parity import CASES, histories, inputs, near_ties, steering  # noqa: E402
+from gpusample.parity.scenarios import LIKELY, PROMPT, WIDTH, A, C, D, F, likely_logits  # noqa: E402
+from gpusample.parity.trial import seeded  # noqa: E402
+
+ROOT = Path(__file__).parents[2]
+P = gs.SamplingParams
+FIRST_CUTS = [{"top_k": 3, "top_p": 0.95}, {"temperature": 0}, {"temperature": 1.2}]
+RULES = [
+    *(rule for module in (histories, steering) for rules in module.RULES.values() for rule in rules),
+    {"guidance_scale": 2.5, "round_bf16": True},
+    {"top_h": 0.9},
+]
+
+
+def every_rule(trial):
+    """The parity cases' rules under the cuts that exchange only candidates, with masks and NaNs."""
+    sampler = trial.sampler(WIDTH)
+    sequences = [
+        sampler.add(each, PROMPT) for each in seeded(cut | rule for rule in RULES for cut in FIRST_CUTS)
+    ]
+    shape = len(sequences), WIDTH
+    for key in range(500, 504):
+        logits, unconditional = likely_logits(key, len(sequences)), likely_logits(key + 50, len(sequences))
+        logits[inputs.integers(key, shape, 2000) == 0] = np.nan
+        masks = {"mask": inputs.integers(key + 9, shape, 3) > 0} if key % 2 else {}
+        trial.step(sampler, logits, sequences, unconditional=unconditional, **masks)
+    trial.histories(sequences)
+
+
+def ties(trial):
+    """At the k-th place and at the first: a few on either side of each boundary, and whole rows of them."""
+    few = inputs.bell(510, 1, WIDTH, 1)
+    few[0, [0, 1, 30, 31, 32, 33, 519, 520, 649, 650, 699, 700, 923, 924, 1300]] = 7
+    behind_two = few.copy()
+    behind_two[0, [5, 1200]] = 7.5
+    logits = np.vstack([few, behind_two, inputs.levels(511, 2, WIDTH, 40), np.zeros((1, WIDTH), np.float32)])
+    for params in seeded([{"top_k": 1}, {"top_k": 2}, {"top_k": 3, "top_p": 0.6}, {"top_h": 0.8}, {}]):
+        trial.every_way(inputs.as_type(logits, "bfloat16"), [params] * len(logits), position=np.arange(5))
+
+
+def lone_shards(trial):
+    """What one shard would get wrong if it took itself for the whole row."""
+    logits = likely_logits(520, 4)
+    logits[2, 5] = logits[3, F] = np.nan
+    logits[0, F] = 9
+    mask = np.zeros((4, WIDTH), bool)
+    mask[0, [3, F]] = mask[1, [A, F]] = mask[2, LIKELY] = mask[3, [A, D]] = True
+    for cut in FIRST_CUTS:
+        held_back = {"stop_token_ids": [A, F], "min_tokens": 4}
+        for rule in (held_back, {"forced_ids": {0: 5}}, {"forced_ids": {0: F}}):
+            trial.every_way(logits, seeded([cut | rule] * 4), mask=mask)
+
+
+def close_race(trial):
+    """Two tokens of the last shard, a float apart from a tie, far behind a best token in the first."""
+    for token in (1290, 1292, 1294):
+        params, position = P(seed=near_ties.SEED), near_ties._lucky_position(token)
+        row = np.full((1, WIDTH), -np.inf, np.float32)
+        row[0, token] = -6.1
+        row[0, 0] = 1.7
+        rows = near_ties._around_win(row, F, params, position)
+        trial.sample(rows, [params] * len(rows), position=position)
+
+
+def chat(trial):
+    """It needs few kernels, each of which software Vulkan takes long to compile."""
+    sampler = trial.sampler(WIDTH)
+    sequences = [sampler.add(each, PROMPT) for each in seeded(FIRST_CUTS[:2], repetition_penalty=1.5)]
+    for key in range(3):
+        trial.step(sampler, likely_logits(key, 2), sequences)
+
+
+OWN = {each.__name__: each for each in (every_rule, ties, lone_shards, close_race)}
+# Left out: what is not offered, and positions beyond a history's limit.
+PARITY = {
+    name: case
+    for name, case in CASES.items()
+    if not any(word in name for word in ("verify", "batch", "seeds-and-positions", "score/", "draft", "tree"))
+}
+
+
+def chosen(*names):
+    return {name: PARITY[name] for name in names}
+
+
+def check(count, cases, *target):
+    first, *others = on_ranks(count, answers, cases, *target)
+    assert all(first.values())
+    assert others == [first] * (count - 1)
+
+
+def test_ties_near_ties_and_what_a_shard_cannot_know():
+    check(3, {name: case for name, case in OWN.items() if case is not every_rule})
+
+
+@pytest.mark.long
+def test_every_rule():
+    check(3, {"every_rule": every_rule})
+
+
+def test_four_ranks_some_with_no_column():
+    check(4, chosen("known/3-tokens"))
+
+
+@pytest.mark.long
+def test_edits_and_masks():
+    names = "vocab-start", "accept-rewind-fork", "stopping"
+    edits = chosen(*(f"histories/{name}" for name in names), "steering/update-restore-suspend")
+    check(2, edits | chosen("scores/word-masks"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("module", sorted({name.split("/")[0] for name in PARITY}))
+def test_parity_cases(module, count):
+    check(count, {name: case for name, case in PARITY.items() if name.startswith(f"{module}/")})
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize(
+    "cases",
+    [pytest.param({"chat": chat}, marks=pytest.mark.long), pytest.param(OWN, marks=pytest.mark.slow)],
+    ids=["chat", "every-rule"],
+)
+def test_on_vulkan(cases):
+    check(2, cases, "vulkan")
+
+
+@pytest.mark.cuda
+@pytest.mark.gpu
+def test_two_processes_on_one_card():
+    check(2, OWN | chosen("scores/word-masks", "histories/accept-rewind-fork"), "cuda", "cuda:0")
+
+
+def unseeded():
+    logits = inputs.bell(530, 3, WIDTH)
+    with ShardedSampler(WIDTH, backend="cpu") as sampler, gs.Sampler(WIDTH, backend="cpu") as whole:
+        sequences = [sampler.add(P(top_k=99)), sampler.add(P(top_k=99))]
+        sequences.append(sequences[0].fork())
+        seeds = [each.seed for each in sequences]
+        sequences[1].update(P())
+        assert [(each.params.seed, each.seed) for each in sequences] == [(None, seed) for seed in seeds]
+        copies = [whole.restore(each.snapshot()) for each in sequences]
+        shard = logits[:, own_columns(WIDTH)]
+        assert np.array_equal(sampler.probs(shard, sequences), whole.probs(logits, copies))
+        tokens = sampler.step(shard, sequences).tokens
+        assert isinstance(tokens, np.ndarray)
+        assert tokens.tolist() == whole.step(logits, copies).tolist()
+        assert sampler.step(shard[:0], []).tolist() == []
+    return [*seeds, ShardedSampler(WIDTH).add(P()).seed]
+
+
+def test_unseeded_sequences_get_one_fresh_seed_on_all_ranks():
+    first, second = on_ranks(2, unseeded)
+    assert first == second
+    assert len(set(first)) == 4
+
+
+def in_a_subgroup():
+    """Ranks 1 and 2, with a padded head and then with other widths."""
+    group = dist.new_group([1, 2])
+    if dist.get_rank() == 0:
+        with pytest.raises(gs.ParameterError, match="this rank belongs to"):
+            ShardedSampler(10, group=group)
+        return None
+    logits = torch.tensor([0, 0, 0, 1, 0, 0, 0, 0, 2, 0, 9, torch.nan], requires_grad=True)
+    sampler, rank = ShardedSampler(10, group=group, backend="cpu"), dist.get_rank(group)
+    sequence = sampler.add(P(temperature=0, no_repeat_ngram_size=1))
+    results = [
+        sampler.step(shards[rank], [sequence]) for shards in (logits.chunk(2), logits[:10].split([3, 7]))
+    ]
+    return [(each.tolist(), each.status.tolist()) for each in results]
+
+
+def test_a_subgroup_padding_and_new_widths():
+    assert on_ranks(3, in_a_subgroup) == [None, *[[([8], [0]), ([3], [0])]] * 2]
+
+
+def bytes_by_rule():
+    """For each rule that needs no logprobs, the most bytes a row under any of the first cuts."""
+    found, size = {}, 50_000
+    logits = inputs.peaked(540, 1, size)
+    sampler = Splitting(size, "cpu", backend="cpu")
+    given = {"mask": inputs.integers(541, size, 2) > 0, "unconditional": inputs.bell(542, 1, size)}
+    sampler.step(logits, [sampler.add(P())])
+    for cut in FIRST_CUTS:
+        for rule in (
+            {"repetition_penalty": 1.2, "dry_multiplier": 1, "no_repeat_ngram_size": 2, "logit_bias": {C: 3}},
+            {"guidance_scale": 2, "stop_token_ids": [A], "min_tokens": 3, "forced_ids": {5: C}},
+            {"top_k": 3, "mirostat_tau": 2, "logprobs": 2, "logprobs_mode": "processed"},
+        ):
+            step = partial(sampler.step, logits, [sampler.add(P(**cut | rule), PROMPT)], **given)
+            found[str(cut | rule)] = benchmark.traffic_of(step, 1).collectives
+    return found, benchmark.measure(["Chat"], "bfloat16", 1)
+
+
+def test_only_candidates_are_exchanged():
+    for by_rule, measured in on_ranks(4, bytes_by_rule):
+        assert all(0 < count < 1000 for count in by_rule.values()), by_rule
+        gathered, chat = measured["Gathering the logits"], measured["Chat"]
+        assert gathered.collectives == 2 * benchmark.VOCABULARY
+        assert gathered.collectives >= 50 * chat.collectives
+        assert gathered.sockets >= 50 * chat.sockets
+
+
+def example_in_the_docs():
+    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)
+    printed = []
+    names = {"print": printed.append}
+    with mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT):
+        exec(source, names)
+    whole = gs.sample(names["hidden"] @ names["head"].T, names["sequence"].params)
+    return printed == [whole.tolist()]
+
+
+def test_the_example_in_the_docs():
+    assert on_ranks(2, example_in_the_docs) == [True, True]
