@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 SHADERS = Path(__file__).parents[1] / "shaders"
 MANIFEST = SHADERS / "manifest.json"
 TABLE_WORDS = 64  # of a table that travels in a CUDA launch
+# A second form of a Vulkan kernel, for drivers that keep a subgroup together only where the workgroup is.
+UNIFORM_FLOW = "UNIFORM_FLOW"
 
 
 class Signature(NamedTuple):
@@ -20,6 +22,7 @@ class Signature(NamedTuple):
     tables: list[str]  # these take the handles of `Queue.table`
     scalars: list[str]
     variants: list[str]  # each lists the features that it is compiled with; the smallest comes first
+    has_uniform_form: bool  # without one, all its collectives are the whole workgroup's already
     digest: str
 
 
@@ -66,6 +69,12 @@ def signature(name: str) -> Signature:
 
 def module_name(name: str, variant: str) -> str:
     return ".".join([name, *variant.lower().split(), "spv"])
+
+
+def in_uniform_flow(kernel: Kernel) -> Kernel:
+    if not signature(kernel.name).has_uniform_form:
+        return kernel
+    return kernel._replace(variant=f"{kernel.variant} {UNIFORM_FLOW}")
 
 
 def spirv(kernel: Kernel) -> bytes:

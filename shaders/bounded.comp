@@ -2691,9 +2691,15 @@ DEVICE void draw_row() {
     if (count == 1u && !has_option(OPTION_SUMMARY) && !(RARE_STAGES != 0 && has_running_value())) {
         winner = winner_of(1u, ranked(0u));
     } else if (count - 1u < FEW_CANDIDATES && row_usual_stages != 0u) {
+#ifdef UNIFORM_FLOW
+        if (!in_first_subgroup()) hand_out_tickets(row, count);
+        subgroup_usual_steps(row, stage, count);
+        barrier();
+#else
         if (in_first_subgroup()) subgroup_usual_steps(row, stage, count); else hand_out_tickets(row, count);
         barrier();
         if (!in_first_subgroup()) return;
+#endif
         winner = draw_by_tickets(row, stage, count);
 #if ANY_ORDER
     } else if (count != 0u) {

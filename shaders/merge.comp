@@ -363,12 +363,16 @@ DEVICE void run() {
     runs.left_count = min(run_length, row_end - runs.left);
     runs.right_count = min(run_length, row_end - runs.left - runs.left_count);
     uint taken = first - runs.left;
+#ifdef UNIFORM_FLOW
+    uvec2 lefts = uvec2(split_runs(runs, taken), split_runs(runs, taken + CAPACITY));
+#else
     ROLLED for (uint end = subgroup_id(); end < 2u; end += subgroup_count()) {
         uint split = split_runs(runs, taken + end * CAPACITY);
         if (lane_id() == 0u) splits[end] = split;
     }
     barrier();
     uvec2 lefts = uvec2(splits[0], splits[1]);
+#endif
 
     uint middle = lefts.y - lefts.x, right_at = runs.left_count + taken - lefts.x - middle;
     uvec2 ranks[8];

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...errors import DeviceError
 from ..base import Gpu
-from ..kernels import Kernel, Launch, signature, spirv
+from ..kernels import Kernel, Launch, in_uniform_flow, signature, spirv
 from .constants import frozen
 from .pipeline_cache import CachedPipeline
 from .probe import PhysicalDevice
@@ -122,6 +122,8 @@ class Manager(ABC):
 
     def source(self, kernel: Kernel) -> Source:
         takes = signature(kernel.name)
+        if not self._promises.lets_subgroups_branch(self._physical, kernel.workgroup_size):
+            kernel = in_uniform_flow(kernel)
         constants = kernel.workgroup_size, kernel.capacity, int(self.is_software)
         return Source(
             reduce(with_mode, self._promises.modes, frozen(spirv(kernel), constants)),

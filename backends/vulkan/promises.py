@@ -66,6 +66,13 @@ class Promises(NamedTuple):
                 chain = mode_feature(mode, pNext=chain, shaderSubgroupUniformControlFlow=True)
         return chain
 
+    def lets_subgroups_branch(self, physical: PhysicalDevice, workgroup_size: int) -> bool:
+        """Whether up to 32 lanes that take a branch of their own still meet at each collective in it."""
+        if physical.vendor_id == _NVIDIA or physical.kind == "software":  # seen to, with no promise
+            return True
+        whole = (self.subgroups(workgroup_size).size or self.usual_size) <= _BEST_SIZE
+        return MAXIMAL_RECONVERGENCE in self.modes or (UNIFORM_CONTROL_FLOW in self.modes and whole)
+
     def subgroups(self, workgroup_size: int) -> Subgroups:
         """Vulkan bounds the subgroups of a chosen size, and full ones must divide the workgroup."""
         size = 0

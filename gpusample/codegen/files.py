@@ -6,7 +6,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from ..backends.kernels import MANIFEST, SHADERS, module_name
+from ..backends.kernels import MANIFEST, SHADERS, UNIFORM_FLOW, module_name
 from ..layout.arguments import FEATURES
 from ..rules.declared import FIELDS
 from .rendering import KERNELS, render
@@ -40,12 +40,19 @@ def sources() -> dict[Path, str]:
     return files
 
 
+def spirv_variants(name: str) -> list[str]:
+    kernel = render(name)
+    return kernel.variants + [
+        f"{each} {UNIFORM_FLOW}" for each in kernel.variants if UNIFORM_FLOW in kernel.glsl
+    ]
+
+
 def manifest() -> str:
     """Each kernel's signature. A digest ties its SPIR-V, whose bytes vary with the compiler, to its GLSL."""
     lines = [f'"features": {json.dumps(FEATURES)}']
     for name in KERNELS:
         kernel = render(name)
-        modules = [(SHADERS / module_name(name, variant)).read_bytes() for variant in kernel.variants]
+        modules = [(SHADERS / module_name(name, variant)).read_bytes() for variant in spirv_variants(name)]
         signature = {
             "buffers": [buffer.name for buffer in kernel.buffers],
             "writes": kernel.writes,
@@ -53,6 +60,7 @@ def manifest() -> str:
             "tables": [buffer.name for buffer in kernel.buffers if buffer.table],
             "scalars": kernel.scalars,
             "variants": kernel.variants,
+            "has_uniform_form": UNIFORM_FLOW in kernel.glsl,
             "digest": hashlib.sha256(b"".join([kernel.glsl.encode(), *modules])).hexdigest(),
         }
         lines.append(f'"{name}": {json.dumps(signature)}')
@@ -61,6 +69,7 @@ def manifest() -> str:
 
 def compile_glsl(source: str, variant: str, module: Path) -> None:
     defines = [f"-D{feature}={int(feature in variant.split())}" for feature in FEATURES]
+    defines += [f"-D{UNIFORM_FLOW}"] * (UNIFORM_FLOW in variant.split())
     options = ["--stdin", "-S", "comp", "--target-env", "vulkan1.1", "-g0", *defines, "-o", str(module)]
     compiler = subprocess.run(["glslangValidator", *options], input=source, capture_output=True, text=True)
     if compiler.returncode:
@@ -74,6 +83,6 @@ def write_all() -> None:
     for path, text in files.items():
         path.write_text(text, newline="\n")
     for name in KERNELS:
-        for variant in render(name).variants:
+        for variant in spirv_variants(name):
             compile_glsl(render(name).glsl, variant, SHADERS / module_name(name, variant))
     MANIFEST.write_text(manifest(), newline="\n")

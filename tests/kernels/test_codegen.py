@@ -13,7 +13,7 @@ import gpusample as gs
 from gpusample.backends import kernels
 from gpusample.backends.base import SMALLEST_LIMITS
 from gpusample.backends.cuda.device import CudaDevice
-from gpusample.backends.kernels import SHADERS, Kernel, module_name, signature
+from gpusample.backends.kernels import SHADERS, Kernel, in_uniform_flow, module_name, signature
 from gpusample.backends.vulkan.device import MOST_BINDINGS
 from gpusample.backends.vulkan.spirv import FLOAT_CONTROLS, UNIFORM_CONTROL_FLOW, with_mode
 from gpusample.codegen import files
@@ -26,7 +26,7 @@ from gpusample.layout.scratch import PREPARE_WORKGROUP
 from gpusample.params import SamplingParams
 from gpusample.rules.recipe import recipe_of
 
-MODULES = [module_name(name, variant) for name in KERNELS for variant in signature(name).variants]
+MODULES = [module_name(name, variant) for name in KERNELS for variant in files.spirv_variants(name)]
 STALE = "shaders/ is stale: run `python -m gpusample.codegen`"
 
 
@@ -80,9 +80,8 @@ def test_generated_files_are_fresh():
 
 def test_no_shader_is_left_over_and_every_one_is_used():
     assert {path.name for path in SHADERS.glob("*.spv")} == set(MODULES)
-    assert {module_name(kernel.name, kernel.variant) for kernel in variants(CudaDevice.limits)} == set(
-        MODULES
-    )
+    used = [*variants(CudaDevice.limits), *map(in_uniform_flow, variants(CudaDevice.limits))]
+    assert {module_name(kernel.name, kernel.variant) for kernel in used} == set(MODULES)
 
 
 def test_a_kernel_keeps_only_what_it_reaches():
