@@ -20,6 +20,7 @@ from gpusample.integrations.distributed import ShardedSampler  # noqa: E402
 from gpusample.parity import CASES, histories, inputs, near_ties, steering  # noqa: E402
 from gpusample.parity.scenarios import LIKELY, PROMPT, WIDTH, A, C, D, F, likely_logits  # noqa: E402
 from gpusample.parity.trial import seeded  # noqa: E402
+from gpusample.rules import noise  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 P = gs.SamplingParams
@@ -58,26 +59,28 @@ def ties(trial):
 
 
 def lone_shards(trial):
-    """What one shard would get wrong if it took itself for the whole row."""
-    logits = likely_logits(520, 4)
+    """What a shard would get wrong if it took itself for the whole row, or knew nothing of a rule."""
+    logits = likely_logits(520, 5)
     logits[2, 5] = logits[3, F] = np.nan
     logits[0, F] = 9
-    mask = np.zeros((4, WIDTH), bool)
-    mask[0, [3, F]] = mask[1, [A, F]] = mask[2, LIKELY] = mask[3, [A, D]] = True
-    for cut in FIRST_CUTS:
-        held_back = {"stop_token_ids": [A, F], "min_tokens": 4}
-        for rule in (held_back, {"forced_ids": {0: 5}}, {"forced_ids": {0: F}}):
-            trial.every_way(logits, seeded([cut | rule] * 4), mask=mask)
+    mask = np.zeros((5, WIDTH), bool)
+    for row, allowed in enumerate([[3, F], [A, F], LIKELY, [A, D], [A, 5]]):
+        mask[row, allowed] = True
+    rules = {"stop_token_ids": [A, F], "min_tokens": 4}, {"forced_ids": {0: 5}}, {"forced_ids": {0: F}}
+    params = seeded(cut | rule for cut in FIRST_CUTS for rule in rules for _ in logits)
+    copies = len(params) // len(logits), 1
+    trial.every_way(np.tile(logits, copies), params, mask=np.tile(mask, copies))
 
 
 def close_race(trial):
-    """Two tokens of the last shard, a float apart from a tie, far behind a best token in the first."""
-    for token in (1290, 1292, 1294):
-        params, position = P(seed=near_ties.SEED), near_ties._lucky_position(token)
+    """Two tokens of the last shard are a float from a tie, and rounding against the best decides."""
+    params = P(seed=near_ties.SEED)
+    for position in range(4):
+        luck = noise.gumbel(noise.noise_bits(np.arange(WIDTH), params.seed, position, noise.Stream.DRAW))
+        second, luckiest = 1000 + np.argsort(luck[1000:])[-2:]
         row = np.full((1, WIDTH), -np.inf, np.float32)
-        row[0, token] = -6.1
-        row[0, 0] = 1.7
-        rows = near_ties._around_win(row, F, params, position)
+        row[0, luckiest], row[0, luck[:32].argmin()] = 0.1 + position / 37, 4.3
+        rows = near_ties._around_win(row, int(second), params, position)
         trial.sample(rows, [params] * len(rows), position=position)
 
 
@@ -90,11 +93,22 @@ def chat(trial):
 
 
 OWN = {each.__name__: each for each in (every_rule, ties, lone_shards, close_race)}
+MODULES = [
+    "known",
+    "filters",
+    "scores",
+    "shapes",
+    "histories",
+    "near_ties",
+    "variants",
+    "steering",
+    "own_stages",
+]
 # Left out: what is not offered, and positions beyond a history's limit.
 PARITY = {
     name: case
     for name, case in CASES.items()
-    if not any(word in name for word in ("verify", "batch", "seeds-and-positions", "score/", "draft", "tree"))
+    if name.split("/")[0] in MODULES and not re.search("verify|batch|seeds-and-positions", name)
 }
 
 
@@ -130,7 +144,7 @@ def test_edits_and_masks():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3, 4])
-@pytest.mark.parametrize("module", sorted({name.split("/")[0] for name in PARITY}))
+@pytest.mark.parametrize("module", MODULES)
 def test_parity_cases(module, count):
     check(count, {name: case for name, case in PARITY.items() if name.startswith(f"{module}/")})
 

@@ -33,13 +33,13 @@ def _unpacked(words: torch.Tensor) -> torch.Tensor:
 def read_shard(logits: Any, rows: int, mask: Any, unconditional: Any) -> Shard:
     matrix = read_floats("logits", logits)
     width, shard = matrix.width, Shard()
+    device = logits.device if isinstance(logits, torch.Tensor) else "cpu"
     for name, given in draw_call(matrix, rows, width, mask, unconditional).inputs.items():
         is_packed = name == "mask" and given.dtype != "bool"
         # One for the whole vocabulary would be read from the wrong column on.
         if given.shape[-1] > width or (is_packed and given.width > -(-width // 32)):
             raise given.refusal(f"must cover only this rank's {width} columns")
-        tensor = _tensor(given)
-        tensor = tensor.to(shard.get("logits", tensor).device)
+        tensor = _tensor(given).to(device)
         shard[name] = (_unpacked(tensor)[:, :width] if is_packed else tensor).expand(rows, width)
     return shard
 
