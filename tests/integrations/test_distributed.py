@@ -92,7 +92,7 @@ def chat(trial):
         trial.step(sampler, likely_logits(key, 2), sequences)
 
 
-OWN = {each.__name__: each for each in (every_rule, ties, lone_shards, close_race)}
+OWN = {each.__name__: each for each in (every_rule, ties, lone_shards, close_race, chat)}
 MODULES = [
     "known",
     "filters",
@@ -105,54 +105,51 @@ MODULES = [
     "own_stages",
 ]
 # Left out: what is not offered, and positions beyond a history's limit.
-PARITY = {
-    name: case
-    for name, case in CASES.items()
-    if name.split("/")[0] in MODULES and not re.search("verify|batch|seeds-and-positions", name)
-}
+PARITY = [name for name in CASES if not re.search("verify|batch|seeds-and-positions", name)]
 
 
-def chosen(*names):
-    return {name: PARITY[name] for name in names}
+def answers_to(names, *target):
+    """Cases go to the ranks by name, since some cannot be pickled."""
+    return answers({name: OWN.get(name) or CASES[name] for name in names}, *target)
 
 
-def check(count, cases, *target):
-    first, *others = on_ranks(count, answers, cases, *target)
+def check(count, names, *target):
+    first, *others = on_ranks(count, answers_to, names, *target)
     assert all(first.values())
     assert others == [first] * (count - 1)
 
 
 def test_ties_near_ties_and_what_a_shard_cannot_know():
-    check(3, {name: case for name, case in OWN.items() if case is not every_rule})
+    check(3, ["ties", "lone_shards", "close_race"])
 
 
 @pytest.mark.long
 def test_every_rule():
-    check(3, {"every_rule": every_rule})
+    check(3, ["every_rule"])
 
 
 def test_four_ranks_some_with_no_column():
-    check(4, chosen("known/3-tokens"))
+    check(4, ["known/3-tokens"])
 
 
 @pytest.mark.long
 def test_edits_and_masks():
     names = "vocab-start", "accept-rewind-fork", "stopping"
-    edits = chosen(*(f"histories/{name}" for name in names), "steering/update-restore-suspend")
-    check(2, edits | chosen("scores/word-masks"))
+    edits = [*(f"histories/{name}" for name in names), "steering/update-restore-suspend"]
+    check(2, [*edits, "scores/word-masks"])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3, 4])
 @pytest.mark.parametrize("module", MODULES)
 def test_parity_cases(module, count):
-    check(count, {name: case for name, case in PARITY.items() if name.startswith(f"{module}/")})
+    check(count, [name for name in PARITY if name.startswith(f"{module}/")])
 
 
 @pytest.mark.vulkan
 @pytest.mark.parametrize(
     "cases",
-    [pytest.param({"chat": chat}, marks=pytest.mark.long), pytest.param(OWN, marks=pytest.mark.slow)],
+    [pytest.param(["chat"], marks=pytest.mark.long), pytest.param(list(OWN), marks=pytest.mark.slow)],
     ids=["chat", "every-rule"],
 )
 def test_on_vulkan(cases):
@@ -162,7 +159,7 @@ def test_on_vulkan(cases):
 @pytest.mark.cuda
 @pytest.mark.gpu
 def test_two_processes_on_one_card():
-    check(2, OWN | chosen("scores/word-masks", "histories/accept-rewind-fork"), "cuda", "cuda:0")
+    check(2, [*OWN, "scores/word-masks", "histories/accept-rewind-fork"], "cuda", "cuda:0")
 
 
 def unseeded():
