@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ..backends.results import Output
 from ..inputs.calls import Action, Call
 from ..limits import MAX_TOKEN_ID
@@ -11,6 +13,10 @@ from ..rules.history import History
 from .base import Engine
 from .host_draw import HostDraw
 from .ledger import Entry, Group
+
+# glibc keeps twice as much free memory as the largest block that it has seen freed. Without this one,
+# which is never touched, each draw would give its arrays back and fault their pages in again.
+np.empty(8 << 20, np.uint8)
 
 
 def edited(action: Action, entry: Entry, history: History, given: Any) -> History:

@@ -39,6 +39,8 @@ class Survivors:
         return len(self.columns)
 
     def keep(self, stop: int, start: int = 0) -> "Survivors":
+        if not start and stop >= len(self):
+            return self
         return replace(self, columns=self.columns[start:stop], scores=self.scores[start:stop])
 
     @cached_property
@@ -96,6 +98,6 @@ class Survivors:
 
 def count_to_reach(masses: Any, fraction: int) -> int:
     """How many of `masses`, in order, have less than `fraction` (of 2^32) of their sum ahead."""
-    through = np.cumsum(masses)
+    through = masses.cumsum()
     target = max(1, -(-int(through[-1]) * fraction >> 32))
-    return int(np.searchsorted(through, target)) + 1
+    return int(through.searchsorted(target)) + 1

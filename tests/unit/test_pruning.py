@@ -138,6 +138,23 @@ def test_a_nucleus_that_ends_within_rounding_of_a_token(shape):
         assert kept == {3 * key + 1, 3 * key + 2}
 
 
+def test_scores_within_rounding_of_min_ps_threshold():
+    for step in range(1, 200):
+        share, temperature = step / 201, 0.3 + step / 77
+        edge = exact.bits_of(np.log(share) * temperature)
+        logits = np.r_[0, (edge + np.arange(-4, 5, dtype=np.int32)).view(np.float32)]
+        assert_as_the_reference(row := row_of(logits, min_p=share, temperature=temperature))
+        assert 1 < len(pruning.survivors_of(row)) < len(logits)
+
+
+@pytest.mark.parametrize("fields", [{}, {"top_p": 0.8}, {"min_p": 0.5}], ids=str)
+def test_temperatures_that_bring_out_subnormals_or_lift_bans(fields):
+    logits, allowed = inputs.bell(0, 1, SIZE)[0], np.arange(SIZE) % 3 == 0
+    for seed in range(8):
+        assert_as_the_reference(row_of(logits * 3e-39, seed=seed, temperature=2e-38, **fields))
+        assert_as_the_reference(row_of(logits, allowed, seed=seed, temperature=1e35, **fields))
+
+
 def test_numpys_exponential_is_as_near_to_ours_as_the_nucleus_assumes():
     z = np.linspace(-30, 0, 1_000_003, dtype=np.float32)
     assert exact.fixed(exact.exp(z[0])) == 0

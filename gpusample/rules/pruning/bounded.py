@@ -23,11 +23,11 @@ def _floor_for(scan: Scan, count: int) -> float:
 def by_count(scan: Scan) -> Survivors:
     if scan.recipe.filters[0] is FIRST and abs(scan.best) >= SMALLEST_FLOAT:
         return scan.filtered(Survivors(np.array([scan.best_column]), np.array([scan.best])), done=FIRST)
-    return scan.filtered(scan.ranked(scan.reaching(_floor_for(scan, scan.recipe.first_count))))
+    return scan.filtered(scan.ranked_from(_floor_for(scan, scan.recipe.first_count)))
 
 
 def by_min_p(scan: Scan) -> Survivors | None:
     if not scan.can_weigh:
         return None
     floor = min(scan.floor_at(float(scan.row["log_min_p"])), _floor_for(scan, int(scan.row["min_keep"])))
-    return scan.filtered(scan.ranked(scan.reaching(floor)))
+    return scan.filtered(scan.ranked_from(floor))

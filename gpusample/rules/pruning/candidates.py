@@ -13,6 +13,7 @@ from ..stages import Stage
 from ..survivors import Survivors
 
 _ONE = F(1)
+_FEW = 256  # beyond it, a stable sort is the slower one
 # Within this factor of 1, a scale neither brings out a subnormal gap nor lifts a banned token.
 _MILD_SCALE = 1e6
 
@@ -44,15 +45,19 @@ class Scan(NamedTuple):
         best, gap = float(self.best), z / float(self.scale)
         return best + gap - 1e-6 * (abs(best) - gap) - 4 * float(SMALLEST_FLOAT)
 
-    def reaching(self, floor: float) -> Any:
-        """The columns that score at least this much, where a subnormal counts as 0."""
+    def reach(self, floor: float) -> Any:
+        """Whether each token is allowed and scores at least this much, where a subnormal counts as 0."""
         least = -SMALLEST_FLOAT if abs(floor) < SMALLEST_FLOAT else F(max(floor, -float(LARGEST_SCORE)))
-        return (self.scores >= least).nonzero()[0]
+        return self.scores >= least
+
+    def ranked_from(self, floor: float) -> Survivors:
+        return self.ranked(self.reach(floor).nonzero()[0])
 
     def ranked(self, columns: Any) -> Survivors:
-        """For ascending columns."""
-        scores = exact.sanitize(self.scores[columns])
-        order = exact.rank_order(scores)
+        """For ascending columns, none of them banned."""
+        scores = self.scores[columns]
+        scores[np.abs(scores) < SMALLEST_FLOAT] = 0
+        order = (-scores).argsort(kind="stable") if len(scores) <= _FEW else exact.rank_order(scores)
         return Survivors(columns[order], scores[order])
 
     def filtered(self, survivors: Survivors, done: Stage | None = None) -> Survivors:

@@ -8,7 +8,6 @@ from .. import noise
 
 _WORD = 0xFFFFFFFF
 _FEW = 100  # up to here, a call of NumPy costs more than its work
-_QUADS_AT_ONCE = 8192  # their arrays stay in the cache
 
 Key = tuple[int, int, int]  # seed, position and stream
 
@@ -43,12 +42,7 @@ def _of_quads(quads: Any, key: Key) -> Any:
         words = _rounds(packed, key, int.from_bytes(b"\1\0\0\0\0\0\0\0" * count, "little"))
         lanes = np.frombuffer(b"".join([word.to_bytes(8 * count, "little") for word in words]), "<u4")
         return lanes[::2].reshape(4, count).T
-    table = np.empty((count, 4), np.uint32)
-    for first in range(0, count, _QUADS_AT_ONCE):
-        part = slice(first, first + _QUADS_AT_ONCE)
-        for place, word in enumerate(_rounds(quads[part].astype(np.uint64), key, 1)):
-            table[part, place] = word
-    return table
+    return np.stack(_rounds(quads.astype(np.uint64), key, 1), axis=1, dtype=np.uint32, casting="unsafe")
 
 
 def of_span(first: int, count: int, key: Key) -> Any:

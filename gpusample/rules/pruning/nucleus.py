@@ -32,7 +32,7 @@ def survivors(scan: Scan) -> Survivors | None:
         return None
     weights, share = scan.weights(), int(scan.row["top_p"])
     least = _least_weight(weights, 0.95 * (1 - share * 2.0**-32))
-    candidates = scan.ranked(scan.reaching(scan.floor_at(math.log(least))))
+    candidates = scan.ranked_from(scan.floor_at(math.log(least)))
     masses = replace(candidates, scale=scan.scale).masses
 
     weights[candidates.columns] = 0

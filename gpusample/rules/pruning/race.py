@@ -61,8 +61,9 @@ def unfiltered(scan: Scan) -> Survivors | None:
     if not scan.can_weigh:
         return None
     row, size = scan.row, len(scan.scores)
-    columns = scan.reaching(scan.floor_at(-float(OUT_OF_REACH)))
-    if len(columns) > max(size // 16, _MANY_TOKENS):
-        words = high_words.of_span(row.vocab_start, size, (row.seed, row.position, noise.Stream.DRAW))
-        columns = np.union1d(_may_win(words, scan.weights()), scan.best_column)
-    return scan.filtered(scan.ranked(columns))
+    near = scan.reach(scan.floor_at(-float(OUT_OF_REACH)))
+    if np.count_nonzero(near) <= max(size // 16, _MANY_TOKENS):
+        return scan.filtered(scan.ranked(near.nonzero()[0]))
+    words = high_words.of_span(row.vocab_start, size, (row.seed, row.position, noise.Stream.DRAW))
+    columns = np.union1d(_may_win(words, scan.weights()), scan.best_column)
+    return scan.filtered(scan.ranked(columns[near[columns]]))
