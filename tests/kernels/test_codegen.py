@@ -4,10 +4,12 @@ import ctypes
 import re
 import shutil
 import subprocess
+from functools import cache
 from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
+from conftest import REQUIRED
 
 import gpusample as gs
 from gpusample.backends import kernels
@@ -29,6 +31,14 @@ from gpusample.rules.recipe import recipe_of
 MODULES = [module_name(name, variant) for name in KERNELS for variant in files.spirv_variants(name)]
 STALE = "shaders/ is stale: run `python -m gpusample.codegen`"
 
+OLDEST_CARDS = {"cuda12": 50, "cuda13": 75}  # Maxwell and Turing
+
+
+def needed(found, what):
+    if not found:
+        (pytest.fail if "portability" in REQUIRED else pytest.skip)(f"needs {what}")
+    return found
+
 
 def disassembled(module):
     return subprocess.run(["spirv-dis", "-"], input=module, capture_output=True, check=True).stdout.decode()
@@ -39,19 +49,18 @@ def variants(limits):
     return sorted({*Variants(device, 1000).every_kernel("auto"), Kernel("copy", 256), selftest.KERNEL})
 
 
-@pytest.fixture(scope="session")
-def nvrtc():
-    files = metadata.files("nvidia-cuda-nvrtc")
+@cache
+def nvrtc_of(extra):
+    package = {"cuda12": "nvidia-cuda-nvrtc-cu12", "cuda13": "nvidia-cuda-nvrtc"}[extra]
+    files = needed(next(metadata.distributions(name=package), None), package).files
     for part in ("libnvrtc-builtins.so", "libnvrtc.so"):
-        library = ctypes.CDLL(
-            str(next(file for file in files if file.name.startswith(part)).locate()), ctypes.RTLD_GLOBAL
-        )
+        library = ctypes.CDLL(str(next(file for file in files if file.name.startswith(part)).locate()))
     return library
 
 
-def compile_cuda(nvrtc, kernel, architecture):
+def compile_cuda(extra, kernel, architecture):
     """ptxas' report on the kernel."""
-    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    nvrtc, program, size = nvrtc_of(extra), ctypes.c_void_p(), ctypes.c_size_t()
     nvrtc.nvrtcCreateProgram(
         ctypes.byref(program), kernels.cuda_source(kernel.name).encode(), None, 0, None, None
     )
@@ -114,15 +123,36 @@ def test_subgroups_only_shuffle(name):
 
 @pytest.mark.long
 @pytest.mark.parametrize("kernel", variants(CudaDevice.limits), ids=str)
-def test_every_variant_compiles_for_hopper(nvrtc, kernel):
-    assert f"'gpusample_{kernel.name}' for 'sm_90'" in compile_cuda(nvrtc, kernel, "sm_90")
+def test_every_variant_compiles_for_hopper(kernel):
+    assert f"'gpusample_{kernel.name}' for 'sm_90'" in compile_cuda("cuda13", kernel, "sm_90")
+
+
+@pytest.mark.parametrize("extra", OLDEST_CARDS)
+def test_each_extra_compiles_for_no_older_card(extra):
+    architectures = (ctypes.c_int * 64)()
+    assert nvrtc_of(extra).nvrtcGetSupportedArchs(architectures) == 0
+    assert architectures[0] == OLDEST_CARDS[extra]
+
+
+def on_the_oldest_cards():
+    """CI takes each kernel's largest variant for Maxwell, as the test below does for Turing."""
+    for extra in OLDEST_CARDS:
+        for kernel in variants(CudaDevice.limits):
+            in_ci = extra == "cuda12" and kernel.variant == signature(kernel.name).variants[-1]
+            yield pytest.param(extra, kernel, marks=pytest.mark.long if in_ci else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("extra", "kernel"), list(on_the_oldest_cards()), ids=str)
+def test_variants_compile_for_the_oldest_card_of_each_extra(extra, kernel):
+    architecture = f"sm_{OLDEST_CARDS[extra]}"
+    assert f"'gpusample_{kernel.name}' for '{architecture}'" in compile_cuda(extra, kernel, architecture)
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_every_kernel_compiles_for_turing_within_the_least_shared_memory(nvrtc, name):
+def test_every_kernel_compiles_for_turing_within_the_least_shared_memory(name):
     largest = name, signature(name).variants[-1]
     (kernel,) = (kernel for kernel in variants(SMALLEST_LIMITS) if (kernel.name, kernel.variant) == largest)
-    shared = re.search(r"(\d+) bytes smem", compile_cuda(nvrtc, kernel, "sm_75"))
+    shared = re.search(r"(\d+) bytes smem", compile_cuda("cuda13", kernel, "sm_75"))
     # GLSL makes room for subgroups of 4, not 32.
     assert (int(shared[1]) if shared else 0) + 21 * kernel.workgroup_size // 4 <= SMALLEST_LIMITS.shared_bytes
 
