@@ -14,7 +14,13 @@ from typing import Any
 
 # The requests of a cold start, in turn.
 COLD_WORKLOADS = ("chat", "nucleus", "penalties", "logprobs")
-_CACHE_FOLDERS = ("CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR")
+_CACHE_FOLDERS = (
+    "CUPY_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+    "__GL_SHADER_DISK_CACHE_PATH",
+    "MESA_SHADER_CACHE_DIR",
+    "XDG_CACHE_HOME",
+)
 
 
 def command(mode: str, label: str, vocab: int) -> list[str]:

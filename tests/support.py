@@ -13,6 +13,7 @@ from conftest import GPU_TARGETS, require
 
 import gpusample as gs
 from gpusample import SamplingParams
+from gpusample.backends.vulkan.device import list_devices, open_device
 
 CPU = {"backend": "cpu", "plan": "sort"}  # the plain reference
 CHAT = SamplingParams(temperature=0.7, top_k=50, top_p=0.9, seed=7)
@@ -147,6 +148,14 @@ class Twins:
 
     def __exit__(self, *_):
         self.sampler.close()
+
+
+def open_vulkan(runtime):
+    """One more handle for the default Vulkan device, with GPUSAMPLE_VULKAN set to this."""
+    index = require("vulkan").info.index
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPUSAMPLE_VULKAN", runtime)
+        return open_device(list_devices()[index])
 
 
 def kompute_tensor(values):

@@ -8,6 +8,7 @@ import sys
 from functools import cache, cached_property, partial
 from importlib.machinery import PathFinder
 from operator import is_
+from pathlib import Path
 from typing import Any
 
 from ...errors import BackendUnavailableError
@@ -34,10 +35,8 @@ class Binding:
 
     @cached_property
     def ffi(self) -> Any:
-        """The declarations alone. Importing the package would fail wherever macOS keeps the loader."""
-        package = importlib.util.find_spec("vulkan")
-        folders = package and package.submodule_search_locations
-        spec = PathFinder.find_spec("_vulkancache", folders) if folders else None
+        """The declarations alone. Importing the package fails on macOS, or beside a user's vulkan.py."""
+        spec = PathFinder.find_spec("_vulkancache", [str(Path(folder, "vulkan")) for folder in sys.path])
         try:
             if spec is None or spec.loader is None:
                 raise ImportError("it is not installed")

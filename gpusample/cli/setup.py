@@ -6,7 +6,7 @@ from ..backends import kompute_build
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("backend", choices=["vulkan"], help="vulkan builds Kompute for this Python")
+    parser.add_argument("backend", choices=["vulkan"], help="vulkan builds Kompute, which is optional")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -67,7 +67,7 @@ def run_without(backend, hidden, remedy):
     [
         (["loader"], {}, "libvulkan1"),
         ([], NO_DRIVER, "driver"),
-        (["vulkan"], {}, "pip install"),
+        (["_cffi_backend"], {}, "pip install"),
         (["kp"], {"GPUSAMPLE_VULKAN": "kompute"}, "gpusample setup vulkan"),
     ],
     ids=["no loader", "no driver", "no binding", "no Kompute, though asked for"],
@@ -78,12 +78,12 @@ def test_without_vulkan_the_reason_is_given_and_the_default_falls_back(hidden, e
 
 
 def test_without_cupy():
-    run_isolated(run_without, "cuda", ["cupy", "vulkan"], "cuda12|cuda13")
+    run_isolated(run_without, "cuda", ["cupy"], "cuda12|cuda13", env=NO_DRIVER)
 
 
 @pytest.mark.cuda
 def test_cupy_without_a_gpu():
-    run_isolated(run_without, "cuda", ["vulkan"], "(?i)device|driver|GPU", env=NO_GPU)
+    run_isolated(run_without, "cuda", [], "(?i)device|driver|GPU", env=NO_GPU | NO_DRIVER)
 
 
 def growing_step(sampler, sequences):

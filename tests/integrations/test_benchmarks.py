@@ -13,7 +13,7 @@ import gpusample as gs
 torch = pytest.importorskip("torch")
 pytest.importorskip("matplotlib")
 
-from benchmarks import cuda, graphs, inputs, peers, report, run, server_step, vulkan  # noqa: E402
+from benchmarks import cuda, graphs, inputs, peers, report, run, runtimes, server_step, vulkan  # noqa: E402
 from benchmarks.__main__ import main  # noqa: E402
 from benchmarks.engines import transformers as transformers_engine  # noqa: E402
 from benchmarks.grid import Selection  # noqa: E402
@@ -202,11 +202,25 @@ def test_bad_options_are_refused_by_cause(options, cause, capsys):
 def test_gpu_timers_run_and_check(gpu_backend, workload):
     if gpu_backend == "cuda" and not torch.cuda.is_available():
         pytest.skip("PyTorch has no CUDA here")
+    if require(gpu_backend).info.runtime == "direct":
+        pytest.skip("these timers keep the logits in Kompute's tensors")
     for measure in ("gpu", "wall"):
         assert run.measure_ours(Task(measure, gpu_backend, Cell(workload, 1, vocab=SMALL))) > 0
 
 
-@pytest.mark.vulkan
+@pytest.mark.long
+@pytest.mark.kompute
+def test_the_vulkan_runtimes_are_compared(monkeypatch, capsys):
+    small = {name: case for name, case in runtimes.CASES.items() if "151,936" not in name}
+    monkeypatch.setattr(runtimes, "CASES", small)
+    monkeypatch.setattr("sys.argv", ["runtimes", "--seconds", "0"])
+    runtimes.main()
+    rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[-len(small) :]]
+    assert [row[0].strip() for row in rows] == list(small)
+    assert all(float(cell) > 0 for row in rows for cell in row[1:])
+
+
+@pytest.mark.kompute
 def test_the_vulkan_floors_run():
     require("vulkan")
     assert vulkan.wall_empty_dispatch() > 0

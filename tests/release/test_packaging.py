@@ -78,6 +78,7 @@ def install_and_use(python, distribution, folder):
     assert Path(location.strip()).is_relative_to(folder)
 
     assert "cpu" in run(programs / "gpusample", "demo", cwd=folder).lower()
+    assert "direct runtime" in run(programs / "gpusample", "info", cwd=folder)
     run(programs / "gpusample", "setup", "vulkan", cwd=folder)
     assert "+gpusample" in run(programs / "python", "-c", "import kp; print(kp.__version__)", cwd=folder)
     run(programs / "python", "-c", "import gpusample; gpusample.get_device('vulkan')", cwd=folder)
