@@ -54,7 +54,8 @@ def workloads(vocab: int) -> dict[str, gs.SamplingParams]:
 def _samplers(params: gs.SamplingParams, vocab: int) -> Iterator[Any]:
     """In llama.cpp's own order, where the temperature comes last and has few tokens left to scale."""
     if params.logit_bias:
-        biases = (llama_cpp.llama_logit_bias * len(params.logit_bias))(*params.logit_bias.items())
+        pairs = [llama_cpp.llama_logit_bias(*pair) for pair in params.logit_bias.items()]
+        biases = (llama_cpp.llama_logit_bias * len(pairs))(*pairs)
         yield llama_cpp.llama_sampler_init_logit_bias(vocab, len(biases), biases)
     if params.repetition_penalty != 1:
         yield llama_cpp.llama_sampler_init_penalties(vocab, HISTORY, params.repetition_penalty, 0, 0)
@@ -96,7 +97,7 @@ def _milliseconds(llama: Any, params: gs.SamplingParams, rows: Any, turns: int) 
     prompt = history(HISTORY if params.repetition_penalty != 1 else 2, vocab, 0)
     tensor, theirs = torch.from_numpy(logits)[None], transformers_draw(params, prompt)
     with ExitStack() as stack:
-        draws = {
+        draws: dict[str, Draw] = {
             "gpusample": _ours(stack, logits, params, prompt, "auto"),
             "reference": _ours(stack, logits, params, prompt, "sort"),
             "transformers": lambda: theirs(tensor)[0],

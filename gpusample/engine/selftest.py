@@ -103,7 +103,8 @@ def _wrong_draws(device: Gpu) -> str | None:
     # Lavapipe does most of its compiling when a kernel first runs, which `general` seldom has to.
     logits = _logits()[: _ROWS - (device.info.kind == "software")]
     drawn, expected = (
-        _drawn(kind(device, _VOCABULARY, "auto", Ledger()), logits) for kind in (GpuEngine, HostEngine)
+        _drawn(kind(device, _VOCABULARY, plan, Ledger()), logits)
+        for kind, plan in ((GpuEngine, "auto"), (HostEngine, "sort"))
     )
     return None if drawn == expected else "drawing tokens"
 
