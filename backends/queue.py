@@ -129,7 +129,7 @@ class CopiedDelivery(Delivery):
     def __init__(self, queue: Queue, fields: Any, library: Library, width: int) -> None:
         self._queue, self._fields, self._library = queue, fields, library
         self._results = queue.landing("results", fields.words)
-        self._expanded = np.empty((fields.rows, width), np.float32) if width else None
+        self._expanded = np.empty((fields.rows, width), np.int32) if width else None
 
     def bind(self, first_row: int, rows: int) -> tuple[Any, Any, Any]:
         if self._expanded is None:
@@ -140,7 +140,7 @@ class CopiedDelivery(Delivery):
     def collect(self, first_row: int, rows: int) -> None:
         if self._expanded is not None:
             part = self._expanded[first_row : first_row + rows]
-            part[...] = self._queue.landed(self._piece, part.size).view(np.float32).reshape(part.shape)
+            part[...] = self._queue.landed(self._piece, part.size).reshape(part.shape)
 
     def output(self) -> Output:
         words = self._queue.landed(self._results, self._fields.words)

@@ -37,8 +37,9 @@ class Output:
         view = np.ndarray(shape, _FLOAT32 if floats else _INT32, self.words, 4 * start)
         return self.library.from_numpy(view.copy())
 
-    def rows(self) -> Any:
-        return None if self.expanded is None else self.library.from_numpy(self.expanded)
+    def columns(self, start: int, end: int, floats: bool = False) -> Any:
+        """Of the expanded rows, which are int32 words."""
+        return self.library.from_numpy(self.expanded[:, start:end].view(_FLOAT32 if floats else _INT32))
 
 
 class Delivery(ABC):

@@ -19,9 +19,10 @@ from .errors import (
 from .explainer import explain
 from .explaining.explanation import Explanation
 from .params import SamplingParams
-from .result import Result, Status, Verified
+from .result import Result, Scores, Status, Verified
 from .rules.stage_tracing import stage
 from .sampler import Sampler
+from .scorer import score
 from .sequence import Sequence
 from .stateless import filter_logits, probs, sample
 from .vocabulary import Vocabulary
@@ -40,6 +41,7 @@ __all__ = [
     "Result",
     "Sampler",
     "SamplingParams",
+    "Scores",
     "Sequence",
     "Status",
     "Verified",
@@ -50,5 +52,6 @@ __all__ = [
     "get_device",
     "probs",
     "sample",
+    "score",
     "stage",
 ]

@@ -23,8 +23,8 @@ from .inputs.calls import (
     draw_call,
     read_history,
     rewind_call,
-    verify_call,
 )
+from .inputs.drafts import add_parents, add_probabilities, draft_call, verify_call
 from .inputs.matrices import read_floats
 from .limits import MAX_BATCH_ROWS, MAX_HISTORY
 from .params import SamplingParams
@@ -80,6 +80,7 @@ class Sampler:
         unconditional: Any = None,
         accept: bool = True,
         return_probs: bool = False,
+        return_kept: bool = False,
     ) -> Result:
         """Draws a token from row i for `sequences[i]`, and with `accept` adds it to the history."""
         runtime = self._runtime
@@ -95,6 +96,8 @@ class Sampler:
             call.append = accept
             if return_probs:
                 call.expansion = Expansion.PROBS
+            if return_kept is not False:
+                call.keeps = values.switch("return_kept", return_kept)
             return Result(runtime.draw(call, group))
 
     def probs(self, logits: Any, sequences: Rows, *, mask: Any = None, unconditional: Any = None) -> Any:
@@ -113,14 +116,36 @@ class Sampler:
         draft_probs: Any = None,
         mask: Any = None,
         unconditional: Any = None,
+        parents: Any = None,
+        method: str = "token",
+        return_kept: bool = False,
     ) -> Verified:
-        """Tests drafts [rows, n] against logits [rows, n + 1, width], and accepts the tokens that result."""
+        """Tests drafts [rows, n] against logits [rows, n + 1, width], and accepts the tokens that result.
+
+        With `parents` the drafts form a tree: each has the index of an earlier one, or -1.
+        """
         matrix, runtime = read_floats("logits", logits), self._runtime
         with runtime.lock:
             group = self._group(sequences)
             rows, size = len(group.entries), runtime.vocabulary.size
-            call = verify_call(matrix, rows, size, draft_tokens, draft_probs, mask, unconditional)
+            call = verify_call(matrix, rows, size, draft_tokens, mask, unconditional)
+            if parents is not None:
+                add_parents(call, rows, parents, draft_probs)
+            if draft_probs is not None or not (isinstance(method, str) and method == "token"):
+                add_probabilities(call, rows, size, draft_probs, method)
+            if return_kept is not False:
+                call.keeps = values.switch("return_kept", return_kept)
             return Verified(runtime.draw(call, group))
+
+    def draft(self, sequences: Rows, count: int, *, min_match: int = 2) -> Any:
+        """int32 [rows, count], padded with -1: what followed the longest suffix where it last occurred.
+
+        The array is of the kind of the latest logits, on their device; before any, NumPy.
+        """
+        call = draft_call(count, min_match)
+        with self._runtime.lock:
+            group = self._group(sequences)
+            return self._runtime.draft(call, group).field(0, (len(group.entries), call.positions))
 
     def accept(self, sequences: Rows, tokens: Any) -> None:
         """Adds tokens of the caller's choice, [rows] or [rows, m], to the histories. -1 is skipped."""

@@ -33,7 +33,7 @@ def _runtime(device: Device, vocabulary: TokenRange, plan: str) -> Runtime:
     return Runtime(vocabulary, device, plan)
 
 
-def _all_params(params: Params, rows: int, vocabulary: TokenRange) -> list[SamplingParams]:
+def params_for_rows(params: Params, rows: int, vocabulary: TokenRange) -> list[SamplingParams]:
     if isinstance(params, SamplingParams | dict) or not isinstance(params, Iterable):
         return [checked_params(_NEUTRAL if params is None else params, vocabulary)] * rows
     all_params = [checked_params(each, vocabulary) for each in islice(params, rows + 1)]
@@ -85,14 +85,18 @@ def _draw(
     vocab_start: int,
     backend: str | Device | None,
     plan: str,
+    keeps: bool = False,
 ) -> Result:
     matrix = read_floats("logits", logits)
     if not 1 <= len(matrix.shape) <= 2 or not matrix.width:
         raise matrix.refusal("must be [vocab] or [rows, width], with at least one column")
     vocabulary = TokenRange.checked(matrix.width if vocab_size is None else vocab_size, vocab_start)
     call = draw_call(matrix, matrix.rows, vocabulary.size, mask, unconditional)
-    call.append, call.room, call.expansion = False, 0, expansion
-    all_params, positions = _all_params(params, matrix.rows, vocabulary), _positions(position, matrix.rows)
+    call.append, call.room, call.expansion, call.keeps = False, 0, expansion, keeps
+    all_params, positions = (
+        params_for_rows(params, matrix.rows, vocabulary),
+        _positions(position, matrix.rows),
+    )
     runtime = _runtime(
         dispatch.device_for(backend, matrix.library), vocabulary, values.choice("plan", plan, PLANS)
     )
@@ -115,13 +119,15 @@ def sample(
     vocab_start: int = 0,
     backend: str | Device | None = None,
     plan: str = "auto",
+    return_kept: bool = False,
 ) -> Result:
     """Draws a token from each row. `params` and `position` are one for all rows, or one per row.
 
     Rows that share a seed and a position share their noise.
     """
+    arguments = logits, params, position, mask, unconditional, vocab_size, vocab_start, backend, plan
     return _draw(
-        Expansion.NONE, logits, params, position, mask, unconditional, vocab_size, vocab_start, backend, plan
+        Expansion.NONE, *arguments, return_kept is not False and values.switch("return_kept", return_kept)
     )
 
 

@@ -275,11 +275,27 @@ DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
 
 DEVICE uint draft_index() { return group_z(); }
 
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 one_of_tokens(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
+    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
+    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
+}
+
+DEVICE uint given_token(uint i) {
+    uvec2 given = one_of_tokens(i);
+    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
+}
+
+DEVICE bool has_depths() { return false; }
+
+DEVICE uint draft_depth() { return draft_index(); }
+
 DEVICE Row row_at(uint block, uvec4 progress) {
     Row row;
     row.block = block;
     row.stored = progress.x;
-    row.stopped = progress.y;
+    row.stopped = has_depths() ? 0u : progress.y;  // scoring goes on past a stop token
     row.rewound = progress.z;
     row.counted = progress.w;
     row.holds_stops = false;
@@ -308,7 +324,7 @@ DEVICE uint open_record() {
 DEVICE uvec4 progress_of(uint block) { return state_quads[(block >> 2) + unforeseen_zero()]; }
 
 // With the drafts before this position counted in.
-DEVICE uint history_length(Row row) { return row.stored + draft_index(); }
+DEVICE uint history_length(Row row) { return row.stored + draft_depth(); }
 
 DEVICE uint position_of(Row row) { return history_length(row) - row_prompt_length; }
 
@@ -335,18 +351,6 @@ DEVICE bool is_listed(uint token, uint list, uint count) {
 }
 
 DEVICE bool is_stop(Row row, uint token) { return is_listed(token, row.block + row_stops_at, row_stop_count); }
-
-// Entry i of the row's `tokens`, as a signed wide.
-DEVICE uvec2 given_integer(uint i) {
-    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
-    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
-    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
-}
-
-DEVICE uint given_token(uint i) {
-    uvec2 given = given_integer(i);
-    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
-}
 
 DEVICE uint history_word(Row row, uint place) { return row.block + row_history_at + place; }
 

@@ -137,16 +137,24 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define OPTION_WIDE_TOKENS 16u
 #define OPTION_PUBLISH 256u
 #define OPTION_APPEND 512u
+#define OPTION_TREE 4194304u
+#define OPTION_DEPTHS 33554432u
+#define OPTION_ANY_TURN 67108864u
 #define SUMMARY_TOKEN 1u
 #define SUMMARY_STATUS 2u
 #define SUMMARY_PASSED 3u
 #define SUMMARY_WINNER_KEY 5u
+#define SUMMARY_RUNNING_FIRST 16u
+#define SUMMARY_RUNNING_SECOND 17u
+#define SUMMARY_DEPTH 18u
+#define SUMMARY_PARENT 19u
 #define FLAG_LIVE 1u
 #define FLAG_MIROSTAT 32768u
 #define FLAG_ADAPTIVE_P 65536u
 #define STATUS_NAN 2u
 #define STATUS_STOP 4u
 #define STATUS_LOOP 16u
+#define MAX_DRAFT 64u
 #define SHARED_WORDS 96u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
@@ -177,7 +185,6 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define NO_TOKEN ALL_BITS
 #define FORCED_KEY ALL_BITS  // as a summary's winner
 #define HASH_MULTIPLIER 2654435761u
-#define TURN_SHIFT 24u
 #define MARKER_START 0u
 #define MARKER_END 1u
 #define MARKER_CLOSING 2u
@@ -194,7 +201,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, mask_at, mask_stride, tokens_at, tokens_stride, first_row, status_at, token_counts_at, scratch_stride; };
+struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, mask_at, mask_stride, tokens_at, tokens_stride, turn, first_row, status_at, token_counts_at, scratch_stride; };
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];
@@ -354,11 +361,38 @@ DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
 DEVICE uint summary(uint field) { return scratch[scratch_at() + field]; }
 
+DEVICE uint share_at(uint position) { return (group_y() * positions + position) * scratch_stride; }
+
+DEVICE uint summary_at(uint position, uint field) { return scratch[share_at(position) + field]; }
+
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 one_of_tokens(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
+    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
+    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
+}
+
+DEVICE uint given_token(uint i) {
+    uvec2 given = one_of_tokens(i);
+    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
+}
+
+// In a tree, the branch kernel has put each draw's path at the end of its share of the scratch.
+DEVICE uint path_word(uint position, uint i) { return share_at(position + 1u) - MAX_DRAFT + i; }
+
+DEVICE bool in_tree() { return PATHS != 0 && has_option(OPTION_TREE); }
+
+DEVICE bool has_depths() { return PATHS != 0 && has_option(OPTION_DEPTHS); }
+
+DEVICE uint draft_depth() { return in_tree() ? summary(SUMMARY_DEPTH) : has_depths() ? given_token(MAX_DRAFT) : draft_index(); }
+
+DEVICE uint path_token(uint i) { return in_tree() ? scratch[path_word(draft_index(), i)] : given_token(i); }
+
 DEVICE Row row_at(uint block, uvec4 progress) {
     Row row;
     row.block = block;
     row.stored = progress.x;
-    row.stopped = progress.y;
+    row.stopped = has_depths() ? 0u : progress.y;  // scoring goes on past a stop token
     row.rewound = progress.z;
     row.counted = progress.w;
     row.holds_stops = false;
@@ -387,7 +421,7 @@ DEVICE uint open_record() {
 DEVICE uvec4 progress_of(uint block) { return state_quads[(block >> 2) + unforeseen_zero()]; }
 
 // With the drafts before this position counted in.
-DEVICE uint history_length(Row row) { return row.stored + draft_index(); }
+DEVICE uint history_length(Row row) { return row.stored + draft_depth(); }
 
 DEVICE uint position_of(Row row) { return history_length(row) - row_prompt_length; }
 
@@ -414,25 +448,13 @@ DEVICE uint place_in_list(uint value, uint list, uint count) {
 
 DEVICE bool is_stop(Row row, uint token) { return is_listed(token, row.block + row_stops_at, row_stop_count); }
 
-// Entry i of the row's `tokens`, as a signed wide.
-DEVICE uvec2 given_integer(uint i) {
-    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
-    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
-    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
-}
-
-DEVICE uint given_token(uint i) {
-    uvec2 given = given_integer(i);
-    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
-}
-
 DEVICE uint history_word(Row row, uint place) { return row.block + row_history_at + place; }
 
 DEVICE uint stored_token(Row row, uint place) { return state[history_word(row, place)]; }
 
 // With the drafts before this position counted in.
 DEVICE uint token_at(Row row, uint place) {
-    return place < row.stored ? stored_token(row, place) : given_token(place - row.stored);
+    return place < row.stored ? stored_token(row, place) : path_token(place - row.stored);
 }
 
 DEVICE uint home_slot(uint column, uint bits) { return column * HASH_MULTIPLIER >> (32u - bits); }
@@ -486,7 +508,7 @@ DEVICE void slide_window(Row row, uint token) {
 DEVICE bool has_running_value() { return row_has(FLAG_MIROSTAT | FLAG_ADAPTIVE_P); }
 
 // Each of such a row's positions has a launch of its own. Any other row takes the first.
-DEVICE bool is_in_turn() { return options >> TURN_SHIFT == either(has_running_value(), draft_index(), 0u); }
+DEVICE bool is_in_turn() { return turn == either(has_running_value(), draft_index(), 0u); }
 
 DEVICE uint running_pair(Row row, uint place) { return (row.block + row_running_at >> 1) + place; }
 
@@ -494,6 +516,17 @@ DEVICE uint running_pair(Row row, uint place) { return (row.block + row_running_
 DEVICE uvec2 noted_value(Row row, uint length) {
     uvec2 value = state_pairs[running_pair(row, max(length, 1u) - 1u)];
     return either_wide(length > row_prompt_length, value, WIDE_ZERO);
+}
+
+// In a tree, siblings have one place. So a draw leaves its value in its summary, and commit notes those that were walked.
+DEVICE uvec2 summarised_value(uint position) {
+    return uvec2(summary_at(position, SUMMARY_RUNNING_FIRST), summary_at(position, SUMMARY_RUNNING_SECOND));
+}
+
+// Ahead of this draw. A row without one gets any words.
+DEVICE uvec2 value_before(Row row) {
+    if (in_tree() && draft_depth() != 0u) return summarised_value(summary(SUMMARY_PARENT));
+    return noted_value(row, either(has_running_value() && history_length(row) < row_capacity, history_length(row), 0u));
 }
 
 DEVICE uvec2 or_initial(uvec2 noted) { return either_wide(noted.y != 0u, noted, floats(row_running_first, row_running_second)); }
@@ -509,7 +542,12 @@ DEVICE void advance_value(Row row, uvec2 noted, float z, float total, float p) {
     } else {
         value = floats(saturate(add(p, saturate(mul(rate, first)))), add(1.0f, saturate(mul(rate, uintBitsToFloat(value.y)))));
     }
-    state_pairs[running_pair(row, history_length(row))] = value;
+    if (in_tree()) {
+        scratch[scratch_at() + SUMMARY_RUNNING_FIRST] = value.x;
+        scratch[scratch_at() + SUMMARY_RUNNING_SECOND] = value.y;
+    } else {
+        state_pairs[running_pair(row, history_length(row))] = value;
+    }
 }
 
 DEVICE uint result_row() { return first_row + group_y(); }
@@ -529,6 +567,9 @@ DEVICE void publish_row(uint status, uint count) {
 DEVICE uint mask_row() { return mask_at + logit_row() * mask_stride; }
 
 DEVICE float probability_of(float z, float inverse_total) { return saturate(mul(exact_exp(z), inverse_total)); }
+
+// By one thread: the running value after a forced token, or after the survivor with this key.
+DEVICE void advance_by_certainty(Row row) { advance_value(row, value_before(row), 0.0f, 1.0f, probability_of(0.0f, reciprocal(1.0f))); }
 
 // The column that the draft proposes here. It is outside the vocabulary if the draft has ended.
 DEVICE uint drafted_column() { return draft_index() + 1u < positions ? given_token(draft_index()) - vocab_start : NO_TOKEN; }
@@ -640,14 +681,14 @@ DEVICE void run() {
     refresh_cache();
     uint block = open_record();
     Row row = row_at(block, progress_of(block));
-    bool draws = is_in_turn() && is_drawing(row);
+    bool in_turn = is_in_turn() || has_option(OPTION_ANY_TURN), draws = in_turn && is_drawing(row);
     uint forced = NO_TOKEN, looping = NO_TOKEN;
     if (draws) {
-        forced = forced_token(row);
+        if (!has_option(OPTION_ANY_TURN)) forced = forced_token(row);
         looping = looping_token(row);
     }
     await_previous();
-    if (!is_in_turn()) return;
+    if (!in_turn) return;
 
     uint token = summary(SUMMARY_TOKEN), status = summary(SUMMARY_STATUS), passed = summary(SUMMARY_PASSED);
     if (forced != NO_TOKEN) {
@@ -659,7 +700,7 @@ DEVICE void run() {
     if (thread_id() != 0u) return;
     if (forced != NO_TOKEN) {
         scratch[scratch_at() + SUMMARY_WINNER_KEY] = FORCED_KEY;
-        if (has_running_value()) advance_value(row, noted_value(row, history_length(row)), 0.0f, 1.0f, probability_of(0.0f, reciprocal(1.0f)));
+        if (has_running_value()) advance_by_certainty(row);
     }
     scratch[scratch_at() + SUMMARY_TOKEN] = token;
     scratch[scratch_at() + SUMMARY_STATUS] = status;

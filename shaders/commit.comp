@@ -11,10 +11,11 @@ layout(local_size_x_id = 0) in;
 layout(binding = 0) readonly buffer blocks_as_uint { uint blocks[]; };
 layout(binding = 1) readonly buffer scratch_as_uint { uint scratch[]; };
 layout(binding = 2) coherent buffer state_as_uint { uint state[]; };
+layout(binding = 2) coherent buffer state_as_uvec2 { uvec2 state_pairs[]; };
 layout(binding = 2) coherent buffer state_as_uvec4 { uvec4 state_quads[]; };
 layout(binding = 3) buffer results_as_uint { uint results[]; };
 layout(binding = 4) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, first_row, status_at, token_counts_at, logprobs_at, top_n, id_n, scratch_stride; };
+layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, first_row, status_at, token_counts_at, logprobs_at, top_n, id_n, path_at, scratch_stride; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -139,13 +140,24 @@ uint lanes_running_sum(uint value) {
 
 #define ALL_BITS 0xffffffffu
 #define MINUS_INFINITY_BITS 0xff800000u
-#define WIDE_ZERO uvec2(0u, 0u)
 #define OPTION_APPEND 512u
 #define OPTION_LOGPROBS 4096u
+#define OPTION_TREE 4194304u
+#define OPTION_SCORING 16777216u
 #define SUMMARY_TOKEN 1u
 #define SUMMARY_STATUS 2u
 #define SUMMARY_PASSED 3u
+#define SUMMARY_RUNNING_FIRST 16u
+#define SUMMARY_RUNNING_SECOND 17u
+#define SUMMARY_PARENT 19u
+#define SUMMARY_DRAFT 20u
+#define SUMMARY_GIVEN_TOKEN 21u
+#define FLAG_MIROSTAT 32768u
+#define FLAG_ADAPTIVE_P 65536u
 #define STATUS_NAN 2u
+#define STATUS_STOP 4u
+#define STATUS_LOOP 16u
+#define MAX_DRAFT 64u
 #define SHARED_WORDS 96u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
@@ -157,36 +169,21 @@ uint lanes_running_sum(uint value) {
 #define row_counted_bitmap_at record[9u]
 #define row_counts_at record[10u]
 #define row_count_bits record[11u]
+#define row_running_at record[12u]
 #define row_stops_at record[13u]
 #define row_fixed_entries record[25u]
 #define row_history_at record[26u]
+#define row_flags record[27u]
 #define row_stop_count record[32u]
 #define row_penalty_window read_in_place(record[58u])
 #define row_min_tokens read_in_place(record[64u])
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
+#define NOWHERE ALL_BITS
 
-shared uvec2 partials[2u * MOST_SUBGROUPS];
 shared uint record[SHARED_WORDS];
-
-uint partials_at = 0u;
-
-DEVICE uvec2 max_each(uvec2 a, uvec2 b) { return uvec2(max(a.x, b.x), max(a.y, b.y)); }
-
-DEVICE uvec2 subgroup_max_each(uvec2 pair) { return uvec2(lanes_max(pair.x), lanes_max(pair.y)); }
-
-DEVICE uvec2 workgroup_max_each(uvec2 value) {
-    partials_at ^= MOST_SUBGROUPS;
-    value = subgroup_max_each(value);
-    if (lane_id() == 0u) partials[partials_at + subgroup_id()] = value;
-    barrier();
-    value = lane_id() < subgroup_count() ? partials[partials_at + lane_id()] : WIDE_ZERO;
-    if (subgroup_count() > subgroup_width()) {
-        ROLLED for (uint i = lane_id() + subgroup_width(); i < subgroup_count(); i += subgroup_width())
-            value = max_each(value, partials[partials_at + i]);
-    }
-    return subgroup_max_each(value);
-}
+shared uvec2 outcomes[MAX_DRAFT + 1u];  // token and status
+shared uint next_positions[MAX_DRAFT + 1u];  // their complements, so that the earliest wins
 
 // Where the sequence begins in `state`; the words of it that kernels change, of which `stored` is the length of its history;
 // and whether min_tokens bans its stop tokens.
@@ -194,17 +191,23 @@ struct Row { uint block; uint stored; uint stopped; uint rewound; uint counted; 
 
 DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
+DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
+
 DEVICE uint draft_index() { return group_z(); }
 
-DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+DEVICE uint share_at(uint position) { return (group_y() * positions + position) * scratch_stride; }
 
-DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
+DEVICE uint summary_at(uint position, uint field) { return scratch[share_at(position) + field]; }
+
+DEVICE bool has_depths() { return false; }
+
+DEVICE uint draft_depth() { return draft_index(); }
 
 DEVICE Row row_at(uint block, uvec4 progress) {
     Row row;
     row.block = block;
     row.stored = progress.x;
-    row.stopped = progress.y;
+    row.stopped = has_depths() ? 0u : progress.y;  // scoring goes on past a stop token
     row.rewound = progress.z;
     row.counted = progress.w;
     row.holds_stops = false;
@@ -233,7 +236,7 @@ DEVICE uint open_record() {
 DEVICE uvec4 progress_of(uint block) { return state_quads[(block >> 2) + unforeseen_zero()]; }
 
 // With the drafts before this position counted in.
-DEVICE uint history_length(Row row) { return row.stored + draft_index(); }
+DEVICE uint history_length(Row row) { return row.stored + draft_depth(); }
 
 DEVICE uint position_of(Row row) { return history_length(row) - row_prompt_length; }
 
@@ -351,6 +354,15 @@ DEVICE void set_length(Row row, uint covered, uint length) {
     state[row.block + FIELD_REWOUND] = rewound;
 }
 
+DEVICE bool has_running_value() { return row_has(FLAG_MIROSTAT | FLAG_ADAPTIVE_P); }
+
+DEVICE uint running_pair(Row row, uint place) { return (row.block + row_running_at >> 1) + place; }
+
+// In a tree, siblings have one place. So a draw leaves its value in its summary, and commit notes those that were walked.
+DEVICE uvec2 summarised_value(uint position) {
+    return uvec2(summary_at(position, SUMMARY_RUNNING_FIRST), summary_at(position, SUMMARY_RUNNING_SECOND));
+}
+
 DEVICE uint result_row() { return first_row + group_y(); }
 
 DEVICE uint result_index(uint position) { return result_row() * positions + position; }
@@ -366,20 +378,24 @@ DEVICE void publish_row(uint status, uint count) {
 }
 
 // status_at is also the number of draws in the call.
+DEVICE uint logprob_word(uint position) { return logprobs_at + result_index(position); }
+
+DEVICE uint top_word(uint position, uint i) { return logprobs_at + 2u * status_at + result_index(position) * top_n + i; }
+
+DEVICE uint id_logprob_word(uint position, uint i) { return logprobs_at + 2u * status_at * (1u + top_n) + result_index(position) * id_n + i; }
+
 DEVICE void write_logprob(uint position, uint bits, uint rank) {
-    results[logprobs_at + result_index(position)] = bits;
-    results[logprobs_at + status_at + result_index(position)] = rank;
+    results[logprob_word(position)] = bits;
+    results[logprob_word(position) + status_at] = rank;
 }
 
 DEVICE void write_top(uint position, uint i, uint token, uint bits) {
-    uint at = logprobs_at + 2u * status_at + result_index(position) * top_n + i;
+    uint at = top_word(position, i);
     results[at] = token;
     results[at + status_at * top_n] = bits;
 }
 
-DEVICE void write_id_logprob(uint position, uint i, uint bits) {
-    results[logprobs_at + 2u * status_at * (1u + top_n) + result_index(position) * id_n + i] = bits;
-}
+DEVICE void write_id_logprob(uint position, uint i, uint bits) { results[id_logprob_word(position, i)] = bits; }
 
 // By the whole workgroup.
 DEVICE void pad_logprobs(uint position) {
@@ -388,23 +404,71 @@ DEVICE void pad_logprobs(uint position) {
     ROLLED for (uint i = thread_id(); i < id_n; i += WORKGROUP_SIZE) write_id_logprob(position, i, MINUS_INFINITY_BITS);
 }
 
-DEVICE uint summary_at(uint position, uint field) { return scratch[scratch_at() + position * scratch_stride + field]; }
+// `count` tokens come of the walk, which visits `steps` positions. This thread's number is also a step, which visits
+// `own_position`; and this workgroup's position is visited at `group_step`.
+struct Walk { uint count; uint steps; uint status; uint own_position; uint group_step; };
+
+// A collective.
+DEVICE Walk take_walk() {
+    uint mine = thread_id(), parent = NOWHERE, draft = NO_TOKEN;
+    bool tree = has_option(OPTION_TREE);
+    if (mine < positions) {
+        uint token = summary_at(mine, has_option(OPTION_SCORING) ? SUMMARY_GIVEN_TOKEN : SUMMARY_TOKEN);
+        outcomes[mine] = uvec2(token, summary_at(mine, SUMMARY_STATUS));
+        next_positions[mine] = either(summary_at(mine, SUMMARY_PASSED) != 0u && !tree, ~(mine + 1u), 0u);
+        if (tree) {
+            parent = summary_at(mine, SUMMARY_PARENT);
+            draft = summary_at(mine, SUMMARY_DRAFT);
+        }
+    }
+    barrier();
+    if (tree) {
+        if (parent != NOWHERE && outcomes[parent].x == draft && (outcomes[parent].y & (STATUS_STOP | STATUS_LOOP)) == 0u)
+            atomicMax(next_positions[parent], ~mine);
+        barrier();
+    }
+    Walk walk;
+    walk.count = walk.steps = walk.status = 0u;
+    walk.own_position = walk.group_step = NOWHERE;
+    ROLLED for (uint position = 0u; position < positions; position = ~next_positions[position]) {
+        walk.own_position = either(walk.steps == mine, position, walk.own_position);
+        walk.group_step = either(position == draft_index(), walk.steps, walk.group_step);
+        walk.status = walk.status & STATUS_NAN | outcomes[position].y;
+        walk.count += uint(outcomes[position].x != NO_TOKEN);
+        walk.steps++;
+    }
+    return walk;
+}
+
+// Moves a tree's logprobs from their positions to their steps. No step is after its position, and a thread keeps to its columns.
+DEVICE void gather_logprobs(uint count) {
+    ROLLED for (uint step = 1u, position = ~next_positions[0]; step < count; position = ~next_positions[position]) {
+        if (thread_id() == 0u) write_logprob(step, results[logprob_word(position)], results[logprob_word(position) + status_at]);
+        ROLLED for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE)
+            write_top(step, i, results[top_word(position, i)], results[top_word(position, i) + status_at * top_n]);
+        ROLLED for (uint i = thread_id(); i < id_n; i += WORKGROUP_SIZE) write_id_logprob(step, i, results[id_logprob_word(position, i)]);
+        step++;
+    }
+}
 
 DEVICE void run() {
     Row row = open_row();
     release_next();
-    uint mine = min(thread_id(), positions - 1u), token = summary_at(mine, SUMMARY_TOKEN);
-    uint status = summary_at(mine, SUMMARY_STATUS);
-    uvec2 firsts = workgroup_max_each(
-        uvec2(summary_at(mine, SUMMARY_PASSED) == 0u ? ~mine : 0u, (status & STATUS_NAN) != 0u ? ~mine : 0u));
-    uint last = ~firsts.x, count = last + uint(summary_at(last, SUMMARY_TOKEN) != NO_TOKEN);
-    if (thread_id() == last) publish_row(status | (~firsts.y <= last ? STATUS_NAN : 0u), count);
-    if (thread_id() < positions) publish(result_index(mine), mine < count ? token : NO_TOKEN);
+    Walk walk = take_walk();
+    uint mine = thread_id(), count = walk.count, token = mine < count ? outcomes[walk.own_position].x : NO_TOKEN;
+    bool tree = has_option(OPTION_TREE);
+    if (mine == 0u) publish_row(walk.status, count);
+    if (mine < positions) publish(result_index(mine), token);
+    if (tree && mine - 1u < positions - 1u)
+        results[path_at + result_row() * (positions - 1u) + mine - 1u] = mine < walk.steps ? walk.own_position - 1u : ALL_BITS;
     if (has_option(OPTION_LOGPROBS)) {
+        if (tree) gather_logprobs(count);
         ROLLED for (uint position = count; position < positions; position++) pad_logprobs(position);
     }
-    if (row.stopped != 0u || !has_option(OPTION_APPEND)) return;
-    if (thread_id() < count) state[history_word(row, row.stored + mine)] = token;
+    if (row.stopped != 0u && !has_option(OPTION_SCORING)) return;
+    if (tree && has_running_value() && mine < count) state_pairs[running_pair(row, row.stored + mine)] = summarised_value(walk.own_position);
+    if (!has_option(OPTION_APPEND)) return;
+    if (mine < count) state[history_word(row, row.stored + mine)] = token;
     set_length(row, row.stored, row.stored + count);
 }
 

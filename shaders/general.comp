@@ -21,7 +21,7 @@ layout(binding = 6) buffer state_as_uvec4 { uvec4 state_quads[]; };
 layout(binding = 7) buffer scratch_as_uint { uint scratch[]; };
 layout(binding = 8) buffer results_as_uint { uint results[]; };
 layout(binding = 9) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, first_row, status_at, token_counts_at, chunks, chunk_shift, most_singles, scratch_stride, nans_at, raw_at, matches_at; };
+layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, turn, first_row, status_at, token_counts_at, chunks, chunk_shift, most_singles, scratch_stride, nans_at, raw_at, matches_at; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -177,6 +177,8 @@ uint lanes_running_sum(uint value) {
 #define OPTION_SUMMARY 2048u
 #define OPTION_BESIDE 32768u
 #define OPTION_EVERY_ROW 65536u
+#define OPTION_TREE 4194304u
+#define OPTION_DEPTHS 33554432u
 #define SUMMARY_DEFERRED 0u
 #define SUMMARY_TOKEN 1u
 #define SUMMARY_STATUS 2u
@@ -193,6 +195,10 @@ uint lanes_running_sum(uint value) {
 #define SUMMARY_INVERSE_TOTAL 13u
 #define SUMMARY_TARGET 14u
 #define SUMMARY_OFFSET 15u
+#define SUMMARY_RUNNING_FIRST 16u
+#define SUMMARY_RUNNING_SECOND 17u
+#define SUMMARY_DEPTH 18u
+#define SUMMARY_PARENT 19u
 #define FLAG_LIVE 1u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
@@ -210,6 +216,7 @@ uint lanes_running_sum(uint value) {
 #define STATUS_FULL 8u
 #define MAXIMA_AT 32u
 #define PREPARE_WORKGROUP 128u
+#define MAX_DRAFT 64u
 #define SHARED_WORDS 96u
 #define STEPS_AT 76u
 #define FIELD_LENGTH 0u
@@ -267,7 +274,6 @@ uint lanes_running_sum(uint value) {
 #define NO_TOKEN ALL_BITS
 #define HASH_MULTIPLIER 2654435761u
 #define NO_ENTRY uvec4(0u, 0u, 0u, 0u)
-#define TURN_SHIFT 24u
 #define MATCHES_HEAD 4u
 #define MATCH_BITS 10u
 #define MATCH_BAN ((1u << MATCH_BITS) - 1u)
@@ -685,11 +691,38 @@ DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
 DEVICE uint summary(uint field) { return scratch[scratch_at() + field]; }
 
+DEVICE uint share_at(uint position) { return (group_y() * positions + position) * scratch_stride; }
+
+DEVICE uint summary_at(uint position, uint field) { return scratch[share_at(position) + field]; }
+
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 one_of_tokens(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
+    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
+    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
+}
+
+DEVICE uint given_token(uint i) {
+    uvec2 given = one_of_tokens(i);
+    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
+}
+
+// In a tree, the branch kernel has put each draw's path at the end of its share of the scratch.
+DEVICE uint path_word(uint position, uint i) { return share_at(position + 1u) - MAX_DRAFT + i; }
+
+DEVICE bool in_tree() { return PATHS != 0 && has_option(OPTION_TREE); }
+
+DEVICE bool has_depths() { return PATHS != 0 && has_option(OPTION_DEPTHS); }
+
+DEVICE uint draft_depth() { return in_tree() ? summary(SUMMARY_DEPTH) : has_depths() ? given_token(MAX_DRAFT) : draft_index(); }
+
+DEVICE uint path_token(uint i) { return in_tree() ? scratch[path_word(draft_index(), i)] : given_token(i); }
+
 DEVICE Row row_at(uint block, uvec4 progress) {
     Row row;
     row.block = block;
     row.stored = progress.x;
-    row.stopped = progress.y;
+    row.stopped = has_depths() ? 0u : progress.y;  // scoring goes on past a stop token
     row.rewound = progress.z;
     row.counted = progress.w;
     row.holds_stops = false;
@@ -710,7 +743,7 @@ DEVICE void share_record(uint word) {
 DEVICE uvec4 progress_of(uint block) { return state_quads[(block >> 2) + unforeseen_zero()]; }
 
 // With the drafts before this position counted in.
-DEVICE uint history_length(Row row) { return row.stored + draft_index(); }
+DEVICE uint history_length(Row row) { return row.stored + draft_depth(); }
 
 DEVICE uint position_of(Row row) { return history_length(row) - row_prompt_length; }
 
@@ -739,25 +772,13 @@ DEVICE bool is_listed(uint token, uint list, uint count) {
 
 DEVICE bool is_stop(Row row, uint token) { return is_listed(token, row.block + row_stops_at, row_stop_count); }
 
-// Entry i of the row's `tokens`, as a signed wide.
-DEVICE uvec2 given_integer(uint i) {
-    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
-    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
-    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
-}
-
-DEVICE uint given_token(uint i) {
-    uvec2 given = given_integer(i);
-    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
-}
-
 DEVICE uint history_word(Row row, uint place) { return row.block + row_history_at + place; }
 
 DEVICE uint stored_token(Row row, uint place) { return state[history_word(row, place)]; }
 
 // With the drafts before this position counted in.
 DEVICE uint token_at(Row row, uint place) {
-    return place < row.stored ? stored_token(row, place) : given_token(place - row.stored);
+    return place < row.stored ? stored_token(row, place) : path_token(place - row.stored);
 }
 
 DEVICE uint home_slot(uint column, uint bits) { return column * HASH_MULTIPLIER >> (32u - bits); }
@@ -820,7 +841,7 @@ DEVICE void slide_window(Row row, uint token) {
 DEVICE bool has_running_value() { return row_has(FLAG_MIROSTAT | FLAG_ADAPTIVE_P); }
 
 // Each of such a row's positions has a launch of its own. Any other row takes the first.
-DEVICE bool is_in_turn() { return options >> TURN_SHIFT == either(has_running_value(), draft_index(), 0u); }
+DEVICE bool is_in_turn() { return turn == either(has_running_value(), draft_index(), 0u); }
 
 DEVICE uint running_pair(Row row, uint place) { return (row.block + row_running_at >> 1) + place; }
 
@@ -828,6 +849,17 @@ DEVICE uint running_pair(Row row, uint place) { return (row.block + row_running_
 DEVICE uvec2 noted_value(Row row, uint length) {
     uvec2 value = state_pairs[running_pair(row, max(length, 1u) - 1u)];
     return either_wide(length > row_prompt_length, value, WIDE_ZERO);
+}
+
+// In a tree, siblings have one place. So a draw leaves its value in its summary, and commit notes those that were walked.
+DEVICE uvec2 summarised_value(uint position) {
+    return uvec2(summary_at(position, SUMMARY_RUNNING_FIRST), summary_at(position, SUMMARY_RUNNING_SECOND));
+}
+
+// Ahead of this draw. A row without one gets any words.
+DEVICE uvec2 value_before(Row row) {
+    if (in_tree() && draft_depth() != 0u) return summarised_value(summary(SUMMARY_PARENT));
+    return noted_value(row, either(has_running_value() && history_length(row) < row_capacity, history_length(row), 0u));
 }
 
 DEVICE uvec2 or_initial(uvec2 noted) { return either_wide(noted.y != 0u, noted, floats(row_running_first, row_running_second)); }
@@ -843,10 +875,15 @@ DEVICE void advance_value(Row row, uvec2 noted, float z, float total, float p) {
     } else {
         value = floats(saturate(add(p, saturate(mul(rate, first)))), add(1.0f, saturate(mul(rate, uintBitsToFloat(value.y)))));
     }
-    state_pairs[running_pair(row, history_length(row))] = value;
+    if (in_tree()) {
+        scratch[scratch_at() + SUMMARY_RUNNING_FIRST] = value.x;
+        scratch[scratch_at() + SUMMARY_RUNNING_SECOND] = value.y;
+    } else {
+        state_pairs[running_pair(row, history_length(row))] = value;
+    }
 }
 
-DEVICE bool row_has_matches() { return row_has(FLAG_SEARCHES) || (draft_index() != 0u && row_penalty_window != 0u); }
+DEVICE bool row_has_matches() { return row_has(FLAG_SEARCHES) || (draft_depth() != 0u && row_penalty_window != 0u); }
 
 DEVICE uint matches_bitmap() { return scratch_at() + matches_at; }
 
@@ -1053,7 +1090,7 @@ DEVICE bool changes_every_score() { return RARE_RULES != 0 && row_has(FLAG_GUIDE
 // The window's counts (all, accepted only) once the drafts before this position have moved it.
 DEVICE uvec2 counts_after_drafts(Row row, uint token, uvec2 counts) {
     uint window = row_penalty_window;
-    ROLLED for (uint turn = 0u; turn < either_if_any(window, 2u * draft_index(), 0u); turn++) {
+    ROLLED for (uint turn = 0u; turn < either_if_any(window, 2u * draft_depth(), 0u); turn++) {
         uint entering = row.stored + (turn >> 1), back = (turn & 1u) * window, change = 1u - 2u * (turn & 1u);
         if (entering >= back && token_at(row, entering - back) == token)
             counts = uvec2(counts.x + change, counts.y + either(entering - back >= row_prompt_length, change, 0u));
@@ -1489,7 +1526,7 @@ DEVICE uint next_program(Row row, Stage stage) { return (row.block + row_program
 DEVICE void fetch_for_rare_stages(Row row, INOUT(Stage) stage) {
 #if RARE_STAGES
     stage.program = state_pairs[next_program(row, stage)];
-    stage.running = noted_value(row, either(has_running_value() && history_length(row) < row_capacity, history_length(row), 0u));
+    stage.running = value_before(row);
 #endif
 }
 
@@ -1807,6 +1844,11 @@ DEVICE Winner workgroup_winner(Winner leader) {
 // The column that the draft proposes here. It is outside the vocabulary if the draft has ended.
 DEVICE uint drafted_column() { return draft_index() + 1u < positions ? given_token(draft_index()) - vocab_start : NO_TOKEN; }
 
+DEVICE float drafted_probability(uint column) {
+    uint drafter_row = group_y() * (positions - 1u) + draft_index();
+    return max(sanitize(draft_probs[draft_probs_at + drafter_row * draft_probs_stride + column]), 0.0f);
+}
+
 // With the drafter's probabilities, the draft is tested, and if it fails the draw is from what the target has in excess
 // of them. `inverse_total` is 0 in any other draw.
 struct Draw { Dice dice; uint draft; float inverse_total; };
@@ -1836,10 +1878,7 @@ DEVICE Ticket ticket_of(Draw draw, uint column) {
     ticket.threshold = 0.0f;
     uint token = vocab_start + column;
 #if DRAFT_PROBS
-    if (tests_draft(draw)) {
-        uint drafter_row = group_y() * (positions - 1u) + draft_index();
-        ticket.threshold = max(sanitize(draft_probs[draft_probs_at + drafter_row * draft_probs_stride + column]), 0.0f);
-    }
+    if (tests_draft(draw)) ticket.threshold = drafted_probability(column);
     bool is_draft = column == draw.draft && draws_excess(draw);  // it needs the coin, and no noise
     if (is_draft) {
         draw.dice.stream = STREAM_ACCEPT;

@@ -21,7 +21,7 @@ layout(binding = 6) buffer scratch_as_uvec2 { uvec2 scratch_pairs[]; };
 layout(binding = 6) buffer scratch_as_uvec4 { uvec4 scratch_quads[]; };
 layout(binding = 7) buffer results_as_uint { uint results[]; };
 layout(binding = 8) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, first_row, status_at, logprobs_at, top_n, id_n, chunks, chunk_shift, most_singles, scratch_stride, raw_at, matches_at; };
+layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, turn, first_row, status_at, logprobs_at, top_n, id_n, chunks, chunk_shift, most_singles, scratch_stride, raw_at, matches_at; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -167,6 +167,8 @@ uint lanes_running_sum(uint value) {
 #define OPTION_WIDE_TOKENS 16u
 #define OPTION_SURVEY_ONLY 524288u
 #define OPTION_SURVEYED 1048576u
+#define OPTION_TREE 4194304u
+#define OPTION_DEPTHS 33554432u
 #define SUMMARY_TOKEN 1u
 #define SUMMARY_HOLDS_STOPS 4u
 #define SUMMARY_WINNER_KEY 5u
@@ -180,6 +182,7 @@ uint lanes_running_sum(uint value) {
 #define SUMMARY_INVERSE_TOTAL 13u
 #define SUMMARY_TARGET 14u
 #define SUMMARY_OFFSET 15u
+#define SUMMARY_DEPTH 18u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
 #define FLAG_COMPOUNDS 8u
@@ -191,6 +194,7 @@ uint lanes_running_sum(uint value) {
 #define FLAG_ONLY_ID_LOGPROBS 16384u
 #define FLAG_ADAPTIVE_P 65536u
 #define MAXIMA_AT 32u
+#define MAX_DRAFT 64u
 #define SHARED_WORDS 96u
 #define row_prompt_length record[4u]
 #define row_counted_list_at record[8u]
@@ -558,11 +562,36 @@ DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
 DEVICE uint summary(uint field) { return scratch[scratch_at() + field]; }
 
+DEVICE uint share_at(uint position) { return (group_y() * positions + position) * scratch_stride; }
+
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 one_of_tokens(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
+    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
+    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
+}
+
+DEVICE uint given_token(uint i) {
+    uvec2 given = one_of_tokens(i);
+    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
+}
+
+// In a tree, the branch kernel has put each draw's path at the end of its share of the scratch.
+DEVICE uint path_word(uint position, uint i) { return share_at(position + 1u) - MAX_DRAFT + i; }
+
+DEVICE bool in_tree() { return PATHS != 0 && has_option(OPTION_TREE); }
+
+DEVICE bool has_depths() { return PATHS != 0 && has_option(OPTION_DEPTHS); }
+
+DEVICE uint draft_depth() { return in_tree() ? summary(SUMMARY_DEPTH) : has_depths() ? given_token(MAX_DRAFT) : draft_index(); }
+
+DEVICE uint path_token(uint i) { return in_tree() ? scratch[path_word(draft_index(), i)] : given_token(i); }
+
 DEVICE Row row_at(uint block, uvec4 progress) {
     Row row;
     row.block = block;
     row.stored = progress.x;
-    row.stopped = progress.y;
+    row.stopped = has_depths() ? 0u : progress.y;  // scoring goes on past a stop token
     row.rewound = progress.z;
     row.counted = progress.w;
     row.holds_stops = false;
@@ -593,7 +622,7 @@ DEVICE uint open_record() {
 DEVICE uvec4 progress_of(uint block) { return state_quads[(block >> 2) + unforeseen_zero()]; }
 
 // With the drafts before this position counted in.
-DEVICE uint history_length(Row row) { return row.stored + draft_index(); }
+DEVICE uint history_length(Row row) { return row.stored + draft_depth(); }
 
 DEVICE uint position_of(Row row) { return history_length(row) - row_prompt_length; }
 
@@ -612,25 +641,13 @@ DEVICE bool is_listed(uint token, uint list, uint count) {
 
 DEVICE bool is_stop(Row row, uint token) { return is_listed(token, row.block + row_stops_at, row_stop_count); }
 
-// Entry i of the row's `tokens`, as a signed wide.
-DEVICE uvec2 given_integer(uint i) {
-    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
-    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
-    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
-}
-
-DEVICE uint given_token(uint i) {
-    uvec2 given = given_integer(i);
-    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
-}
-
 DEVICE uint history_word(Row row, uint place) { return row.block + row_history_at + place; }
 
 DEVICE uint stored_token(Row row, uint place) { return state[history_word(row, place)]; }
 
 // With the drafts before this position counted in.
 DEVICE uint token_at(Row row, uint place) {
-    return place < row.stored ? stored_token(row, place) : given_token(place - row.stored);
+    return place < row.stored ? stored_token(row, place) : path_token(place - row.stored);
 }
 
 DEVICE uint home_slot(uint column, uint bits) { return column * HASH_MULTIPLIER >> (32u - bits); }
@@ -651,7 +668,7 @@ DEVICE uvec4 find_entry(Row row, uint column, uvec4 entry, bool searching) {
     return entry;
 }
 
-DEVICE bool row_has_matches() { return row_has(FLAG_SEARCHES) || (draft_index() != 0u && row_penalty_window != 0u); }
+DEVICE bool row_has_matches() { return row_has(FLAG_SEARCHES) || (draft_depth() != 0u && row_penalty_window != 0u); }
 
 DEVICE uint matches_bitmap() { return scratch_at() + matches_at; }
 
@@ -671,20 +688,24 @@ DEVICE uint result_row() { return first_row + group_y(); }
 DEVICE uint result_index(uint position) { return result_row() * positions + position; }
 
 // status_at is also the number of draws in the call.
+DEVICE uint logprob_word(uint position) { return logprobs_at + result_index(position); }
+
+DEVICE uint top_word(uint position, uint i) { return logprobs_at + 2u * status_at + result_index(position) * top_n + i; }
+
+DEVICE uint id_logprob_word(uint position, uint i) { return logprobs_at + 2u * status_at * (1u + top_n) + result_index(position) * id_n + i; }
+
 DEVICE void write_logprob(uint position, uint bits, uint rank) {
-    results[logprobs_at + result_index(position)] = bits;
-    results[logprobs_at + status_at + result_index(position)] = rank;
+    results[logprob_word(position)] = bits;
+    results[logprob_word(position) + status_at] = rank;
 }
 
 DEVICE void write_top(uint position, uint i, uint token, uint bits) {
-    uint at = logprobs_at + 2u * status_at + result_index(position) * top_n + i;
+    uint at = top_word(position, i);
     results[at] = token;
     results[at + status_at * top_n] = bits;
 }
 
-DEVICE void write_id_logprob(uint position, uint i, uint bits) {
-    results[logprobs_at + 2u * status_at * (1u + top_n) + result_index(position) * id_n + i] = bits;
-}
+DEVICE void write_id_logprob(uint position, uint i, uint bits) { results[id_logprob_word(position, i)] = bits; }
 
 // By the whole workgroup.
 DEVICE void pad_logprobs(uint position) {
@@ -877,7 +898,7 @@ DEVICE bool changes_every_score() { return RARE_RULES != 0 && row_has(FLAG_GUIDE
 // The window's counts (all, accepted only) once the drafts before this position have moved it.
 DEVICE uvec2 counts_after_drafts(Row row, uint token, uvec2 counts) {
     uint window = row_penalty_window;
-    ROLLED for (uint turn = 0u; turn < either_if_any(window, 2u * draft_index(), 0u); turn++) {
+    ROLLED for (uint turn = 0u; turn < either_if_any(window, 2u * draft_depth(), 0u); turn++) {
         uint entering = row.stored + (turn >> 1), back = (turn & 1u) * window, change = 1u - 2u * (turn & 1u);
         if (entering >= back && token_at(row, entering - back) == token)
             counts = uvec2(counts.x + change, counts.y + either(entering - back >= row_prompt_length, change, 0u));
@@ -1046,6 +1067,16 @@ DEVICE Survivors summarised_survivors() {
     }
 #endif
     return kept;
+}
+
+DEVICE float summarised_total() { return uintBitsToFloat(summary(SUMMARY_TOTAL)); }
+
+// Otherwise the row has no token, or a certain one: forced, or stopped on.
+DEVICE bool drew_from_logits() { return summary(SUMMARY_WINNER_KEY) - 1u < FORCED_KEY - 1u; }
+
+DEVICE uint logprob_bits(Survivors kept, float log_total, uint key) {
+    float z = z_of(kept, key);
+    return either(z <= -LARGEST_SCORE, MINUS_INFINITY_BITS, floatBitsToUint(saturate(sub(z, log_total))));
 }
 
 // Needs a barrier after it.
@@ -1546,6 +1577,13 @@ DEVICE Source source_of(bool raw, uint chunk_count, Listing listing) {
 // For a row whose scores are no longer those that prepare saw.
 DEVICE void ignore_maxima(INOUT(Source) source) { source.too_many = ALL_BITS; }
 
+// The scores that the row's draw saw.
+DEVICE Source drawn_source(Row row, Listing listing) {
+    Source source = source_of(false, chunks + count_singles(row), listing);
+    if (row.holds_stops != is_too_early_to_stop(row)) ignore_maxima(source);
+    return source;
+}
+
 // A collective.
 DEVICE Sweep plan_sweep(INOUT(Source) source, Span span) {
     if (span.last.y != source.listing.bound && span.last.y > source.too_many) {
@@ -1651,7 +1689,7 @@ DEVICE Survey take_survey(Row row, INOUT(Source) source) {
         total = raw_total(source, survey.kept.best);
     } else {
         survey.kept = summarised_survivors();
-        total = uintBitsToFloat(summary(SUMMARY_TOTAL));
+        total = summarised_total();
     }
     survey.log_total = exact_log(total);
     survey.count = 0u;
@@ -1684,15 +1722,12 @@ DEVICE Survey load_survey() {
     return survey;
 }
 
-DEVICE uint logprob_bits(Survey survey, uint key) {
-    float z = z_of(survey.kept, key);
-    return either(z <= -LARGEST_SCORE, MINUS_INFINITY_BITS, floatBitsToUint(saturate(sub(z, survey.log_total))));
-}
+DEVICE uint surveyed_logprob(Survey survey, uint key) { return logprob_bits(survey.kept, survey.log_total, key); }
 
 DEVICE void report_top(Survey survey) {
     ROLLED for (uint i = thread_id(); i < top_n; i += WORKGROUP_SIZE) {
         if (i < min(row_logprobs, survey.count))
-            write_top(draft_index(), i, vocab_start + ~candidates[i].x, logprob_bits(survey, candidates[i].y));
+            write_top(draft_index(), i, vocab_start + ~candidates[i].x, surveyed_logprob(survey, candidates[i].y));
         else write_top(draft_index(), i, NO_TOKEN, MINUS_INFINITY_BITS);
     }
 }
@@ -1707,7 +1742,7 @@ DEVICE void report_ids(Row row, Survey survey, bool raw) {
     uint column = reported_column(row), bits = MINUS_INFINITY_BITS;
     if (column != NO_TOKEN) {
         uint logit = one_of_logits(column), key = raw ? key_of(logit) : key_from(row, logit, column, NO_ENTRY);
-        if (holds(survey.kept.span, rank_of(key, column))) bits = logprob_bits(survey, key);
+        if (holds(survey.kept.span, rank_of(key, column))) bits = surveyed_logprob(survey, key);
     }
     write_id_logprob(draft_index(), thread_id(), bits);
 }
@@ -1720,7 +1755,7 @@ DEVICE void report_certainty(Row row, uint column) {
 }
 
 DEVICE void report_token(Row row, Source source, Survey survey, uvec2 rank) {
-    uint bits = logprob_bits(survey, rank.y);
+    uint bits = surveyed_logprob(survey, rank.y);
     if (!wide_less(rank, candidates[survey.count - 1u])) {
         ROLLED for (uint i = thread_id(); i < survey.count; i += WORKGROUP_SIZE)
             if (wide_equal(candidates[i], rank)) write_logprob(draft_index(), bits, i + 1u);
@@ -1748,9 +1783,8 @@ DEVICE void run() {
         await_previous();
         row = row_at(row.block, progress_of(row.block));
         row.holds_stops = summary(SUMMARY_HOLDS_STOPS) != 0u;
-        asked = row_has(FLAG_PROCESSED_LOGPROBS) && summary(SUMMARY_WINNER_KEY) - 1u < FORCED_KEY - 1u;
-        source.chunk_count += count_singles(row);
-        if (row.holds_stops != is_too_early_to_stop(row)) ignore_maxima(source);
+        asked = row_has(FLAG_PROCESSED_LOGPROBS) && drew_from_logits();
+        source = drawn_source(row, listing);
     }
     Survey survey;
     if (raw && has_option(OPTION_SURVEYED)) survey = load_survey();

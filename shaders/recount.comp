@@ -166,11 +166,15 @@ struct Row { uint block; uint stored; uint stopped; uint rewound; uint counted; 
 
 DEVICE uint draft_index() { return group_z(); }
 
+DEVICE bool has_depths() { return false; }
+
+DEVICE uint draft_depth() { return draft_index(); }
+
 DEVICE Row row_at(uint block, uvec4 progress) {
     Row row;
     row.block = block;
     row.stored = progress.x;
-    row.stopped = progress.y;
+    row.stopped = has_depths() ? 0u : progress.y;  // scoring goes on past a stop token
     row.rewound = progress.z;
     row.counted = progress.w;
     row.holds_stops = false;
@@ -199,7 +203,7 @@ DEVICE uint open_record() {
 DEVICE uvec4 progress_of(uint block) { return state_quads[(block >> 2) + unforeseen_zero()]; }
 
 // With the drafts before this position counted in.
-DEVICE uint history_length(Row row) { return row.stored + draft_index(); }
+DEVICE uint history_length(Row row) { return row.stored + draft_depth(); }
 
 DEVICE uint position_of(Row row) { return history_length(row) - row_prompt_length; }
 

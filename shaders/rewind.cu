@@ -210,11 +210,22 @@ DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
 DEVICE uint draft_index() { return group_z(); }
 
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 one_of_tokens(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
+    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
+    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
+}
+
+DEVICE bool has_depths() { return false; }
+
+DEVICE uint draft_depth() { return draft_index(); }
+
 DEVICE Row row_at(uint block, uvec4 progress) {
     Row row;
     row.block = block;
     row.stored = progress.x;
-    row.stopped = progress.y;
+    row.stopped = has_depths() ? 0u : progress.y;  // scoring goes on past a stop token
     row.rewound = progress.z;
     row.counted = progress.w;
     row.holds_stops = false;
@@ -243,7 +254,7 @@ DEVICE uint open_record() {
 DEVICE uvec4 progress_of(uint block) { return state_quads[(block >> 2) + unforeseen_zero()]; }
 
 // With the drafts before this position counted in.
-DEVICE uint history_length(Row row) { return row.stored + draft_index(); }
+DEVICE uint history_length(Row row) { return row.stored + draft_depth(); }
 
 DEVICE uint position_of(Row row) { return history_length(row) - row_prompt_length; }
 
@@ -270,13 +281,6 @@ DEVICE bool is_listed(uint token, uint list, uint count) {
 }
 
 DEVICE bool is_stop(Row row, uint token) { return is_listed(token, row.block + row_stops_at, row_stop_count); }
-
-// Entry i of the row's `tokens`, as a signed wide.
-DEVICE uvec2 given_integer(uint i) {
-    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
-    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
-    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
-}
 
 DEVICE uint history_word(Row row, uint place) { return row.block + row_history_at + place; }
 
@@ -372,7 +376,7 @@ DEVICE void set_length(Row row, uint covered, uint length) {
 DEVICE void run() {
     Row row = open_row();
     release_next();
-    uvec2 count = given_integer(0u);
+    uvec2 count = one_of_tokens(0u);
     if (count.y < SIGN) set_length(row, row.stored, row.stored - wide_min(count, uvec2(position_of(row), 0u)).x);
 }
 };

@@ -143,7 +143,11 @@ uint lanes_running_sum(uint value) {
 #define OPTION_WIDE_TOKENS 16u
 #define OPTION_CLEAR 131072u
 #define OPTION_SEARCH 262144u
+#define OPTION_TREE 4194304u
+#define OPTION_DEPTHS 33554432u
+#define SUMMARY_DEPTH 18u
 #define FLAG_SEARCHES 64u
+#define MAX_DRAFT 64u
 #define SHARED_WORDS 96u
 #define row_prompt_length record[4u]
 #define row_breakers_at record[14u]
@@ -206,11 +210,38 @@ DEVICE uint logit_row() { return group_y() * positions + group_z(); }
 
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
+DEVICE uint summary(uint field) { return scratch[scratch_at() + field]; }
+
+DEVICE uint share_at(uint position) { return (group_y() * positions + position) * scratch_stride; }
+
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 one_of_tokens(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
+    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
+    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
+}
+
+DEVICE uint given_token(uint i) {
+    uvec2 given = one_of_tokens(i);
+    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
+}
+
+// In a tree, the branch kernel has put each draw's path at the end of its share of the scratch.
+DEVICE uint path_word(uint position, uint i) { return share_at(position + 1u) - MAX_DRAFT + i; }
+
+DEVICE bool in_tree() { return PATHS != 0 && has_option(OPTION_TREE); }
+
+DEVICE bool has_depths() { return PATHS != 0 && has_option(OPTION_DEPTHS); }
+
+DEVICE uint draft_depth() { return in_tree() ? summary(SUMMARY_DEPTH) : has_depths() ? given_token(MAX_DRAFT) : draft_index(); }
+
+DEVICE uint path_token(uint i) { return in_tree() ? scratch[path_word(draft_index(), i)] : given_token(i); }
+
 DEVICE Row row_at(uint block, uvec4 progress) {
     Row row;
     row.block = block;
     row.stored = progress.x;
-    row.stopped = progress.y;
+    row.stopped = has_depths() ? 0u : progress.y;  // scoring goes on past a stop token
     row.rewound = progress.z;
     row.counted = progress.w;
     row.holds_stops = false;
@@ -239,7 +270,7 @@ DEVICE uint open_record() {
 DEVICE uvec4 progress_of(uint block) { return state_quads[(block >> 2) + unforeseen_zero()]; }
 
 // With the drafts before this position counted in.
-DEVICE uint history_length(Row row) { return row.stored + draft_index(); }
+DEVICE uint history_length(Row row) { return row.stored + draft_depth(); }
 
 DEVICE uint position_of(Row row) { return history_length(row) - row_prompt_length; }
 
@@ -265,25 +296,13 @@ DEVICE bool is_listed(uint token, uint list, uint count) {
     return listed;
 }
 
-// Entry i of the row's `tokens`, as a signed wide.
-DEVICE uvec2 given_integer(uint i) {
-    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
-    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
-    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
-}
-
-DEVICE uint given_token(uint i) {
-    uvec2 given = given_integer(i);
-    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
-}
-
 DEVICE uint history_word(Row row, uint place) { return row.block + row_history_at + place; }
 
 DEVICE uint stored_token(Row row, uint place) { return state[history_word(row, place)]; }
 
 // With the drafts before this position counted in.
 DEVICE uint token_at(Row row, uint place) {
-    return place < row.stored ? stored_token(row, place) : given_token(place - row.stored);
+    return place < row.stored ? stored_token(row, place) : path_token(place - row.stored);
 }
 
 DEVICE uint window_start(uint length, uint window) { return length - min(length, window); }
@@ -292,7 +311,7 @@ DEVICE uint home_slot(uint column, uint bits) { return column * HASH_MULTIPLIER 
 
 DEVICE uint next_slot(uint slot, uint bits) { return (slot + 1u) & ((1u << bits) - 1u); }
 
-DEVICE bool row_has_matches() { return row_has(FLAG_SEARCHES) || (draft_index() != 0u && row_penalty_window != 0u); }
+DEVICE bool row_has_matches() { return row_has(FLAG_SEARCHES) || (draft_depth() != 0u && row_penalty_window != 0u); }
 
 DEVICE uint matches_bitmap() { return scratch_at() + matches_at; }
 
@@ -342,7 +361,7 @@ DEVICE uint own_quad(Row row, uint i) {
 // A bit for each of this thread's places that may hold the history's last token. Few do. Drafts are not stored,
 // so they all may; and an n-gram of one token needs no match.
 DEVICE uint promising_places(Row row, uint last_token) {
-    uint promising = 0u, sure_from = row_ngram == 1u ? 0u : draft_index() != 0u ? row.stored >> 2 : ALL_BITS;
+    uint promising = 0u, sure_from = row_ngram == 1u ? 0u : draft_depth() != 0u ? row.stored >> 2 : ALL_BITS;
     ROLLED for (uint first = 0u; 4u * first < SEARCHED_AT_ONCE && 4u * own_quad(row, first) < history_length(row); first += QUADS_AT_ONCE) {
         UNROLL for (uint i = 0u; i < QUADS_AT_ONCE; i++) {
             uint quad = own_quad(row, first + i), bits = either(quad >= sure_from, 15u, 0u);
@@ -408,7 +427,7 @@ DEVICE void run() {
 
     // Every step clears the table, so it is no larger than this step can fill.
     uint places = groups_x() == 1u ? min(searched_places(row), found.y * WORKGROUP_SIZE) : searched_places(row);
-    uint table_bits = bit_length(min(vocab, places + row_word_count + 2u * draft_index()) | 1u) + 1u;
+    uint table_bits = bit_length(min(vocab, places + row_word_count + 2u * draft_depth()) | 1u) + 1u;
     if (has_option(OPTION_CLEAR)) {
         clear_words(matches_table(), matches_table() + (1u << table_bits), worker, workers);
         if (worker == 0u) scratch[matches_bits_at()] = table_bits;
@@ -417,7 +436,7 @@ DEVICE void run() {
     buffer_barrier();  // a lone workgroup clears and searches in one launch
     search_history(row, table_bits, promising, found.x);
     ban_words(row, table_bits, worker, workers);
-    if (row_penalty_window != 0u && worker < 2u * draft_index()) {
+    if (row_penalty_window != 0u && worker < 2u * draft_depth()) {
         uint place = row.stored + (worker >> 1), back = (worker & 1u) * row_penalty_window;
         if (place >= back) add_match(table_bits, token_at(row, place - back), 0u);
     }

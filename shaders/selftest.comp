@@ -11,7 +11,7 @@ layout(local_size_x_id = 0) in;
 layout(binding = 0) readonly buffer questions_as_uint { uint questions[]; };
 layout(binding = 1) buffer answers_as_uint { uint answers[]; };
 layout(binding = 2) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint none; };
+layout(push_constant) uniform Scalars { uint turn; };
 
 #define DEVICE
 #define INOUT(type) inout type

@@ -144,7 +144,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint none; };
+struct Scalars { uint turn; };
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];

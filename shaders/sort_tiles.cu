@@ -138,12 +138,16 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define OPTION_MASK_WORDS 4u
 #define OPTION_MASK_BYTES 8u
 #define OPTION_WIDE_TOKENS 16u
+#define OPTION_TREE 4194304u
+#define OPTION_DEPTHS 33554432u
+#define SUMMARY_DEPTH 18u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
 #define FLAG_COMPOUNDS 8u
 #define FLAG_REPETITION_SEES_PROMPT 16u
 #define FLAG_FREQUENCY_SEES_PROMPT 32u
 #define FLAG_SEARCHES 64u
+#define MAX_DRAFT 64u
 #define SHARED_WORDS 96u
 #define row_prompt_length record[4u]
 #define row_counted_bitmap_at record[9u]
@@ -188,7 +192,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, chunks, scratch_stride, matches_at, sorted_at; };
+struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, turn, chunks, scratch_stride, matches_at, sorted_at; };
 
 struct Shared {
     uint record[SHARED_WORDS];
@@ -319,11 +323,38 @@ DEVICE uint logit_row() { return group_y() * positions + group_z(); }
 
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
+DEVICE uint summary(uint field) { return scratch[scratch_at() + field]; }
+
+DEVICE uint share_at(uint position) { return (group_y() * positions + position) * scratch_stride; }
+
+// Entry i of the row's `tokens`, as a signed wide.
+DEVICE uvec2 one_of_tokens(uint i) {
+    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
+    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
+    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
+}
+
+DEVICE uint given_token(uint i) {
+    uvec2 given = one_of_tokens(i);
+    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
+}
+
+// In a tree, the branch kernel has put each draw's path at the end of its share of the scratch.
+DEVICE uint path_word(uint position, uint i) { return share_at(position + 1u) - MAX_DRAFT + i; }
+
+DEVICE bool in_tree() { return PATHS != 0 && has_option(OPTION_TREE); }
+
+DEVICE bool has_depths() { return PATHS != 0 && has_option(OPTION_DEPTHS); }
+
+DEVICE uint draft_depth() { return in_tree() ? summary(SUMMARY_DEPTH) : has_depths() ? given_token(MAX_DRAFT) : draft_index(); }
+
+DEVICE uint path_token(uint i) { return in_tree() ? scratch[path_word(draft_index(), i)] : given_token(i); }
+
 DEVICE Row row_at(uint block, uvec4 progress) {
     Row row;
     row.block = block;
     row.stored = progress.x;
-    row.stopped = progress.y;
+    row.stopped = has_depths() ? 0u : progress.y;  // scoring goes on past a stop token
     row.rewound = progress.z;
     row.counted = progress.w;
     row.holds_stops = false;
@@ -352,7 +383,7 @@ DEVICE uint open_record() {
 DEVICE uvec4 progress_of(uint block) { return state_quads[(block >> 2) + unforeseen_zero()]; }
 
 // With the drafts before this position counted in.
-DEVICE uint history_length(Row row) { return row.stored + draft_index(); }
+DEVICE uint history_length(Row row) { return row.stored + draft_depth(); }
 
 DEVICE uint position_of(Row row) { return history_length(row) - row_prompt_length; }
 
@@ -380,25 +411,13 @@ DEVICE bool is_listed(uint token, uint list, uint count) {
 
 DEVICE bool is_stop(Row row, uint token) { return is_listed(token, row.block + row_stops_at, row_stop_count); }
 
-// Entry i of the row's `tokens`, as a signed wide.
-DEVICE uvec2 given_integer(uint i) {
-    uint at = tokens_at + group_y() * tokens_stride + i, wide = uint(has_option(OPTION_WIDE_TOKENS));
-    uint low = tokens[at << wide], high = tokens[(at << wide) + wide];
-    return uvec2(low, either_if_any(wide, high, uint(int(low) >> 31)));
-}
-
-DEVICE uint given_token(uint i) {
-    uvec2 given = given_integer(i);
-    return either_if_any(given.y | given.x >> 31, NO_TOKEN, given.x);
-}
-
 DEVICE uint history_word(Row row, uint place) { return row.block + row_history_at + place; }
 
 DEVICE uint stored_token(Row row, uint place) { return state[history_word(row, place)]; }
 
 // With the drafts before this position counted in.
 DEVICE uint token_at(Row row, uint place) {
-    return place < row.stored ? stored_token(row, place) : given_token(place - row.stored);
+    return place < row.stored ? stored_token(row, place) : path_token(place - row.stored);
 }
 
 DEVICE uint home_slot(uint column, uint bits) { return column * HASH_MULTIPLIER >> (32u - bits); }
@@ -416,7 +435,7 @@ DEVICE uvec4 find_entry(Row row, uint column, uvec4 entry, bool searching) {
     return entry;
 }
 
-DEVICE bool row_has_matches() { return row_has(FLAG_SEARCHES) || (draft_index() != 0u && row_penalty_window != 0u); }
+DEVICE bool row_has_matches() { return row_has(FLAG_SEARCHES) || (draft_depth() != 0u && row_penalty_window != 0u); }
 
 DEVICE uint matches_bitmap() { return scratch_at() + matches_at; }
 
@@ -605,7 +624,7 @@ DEVICE bool changes_every_score() { return RARE_RULES != 0 && row_has(FLAG_GUIDE
 // The window's counts (all, accepted only) once the drafts before this position have moved it.
 DEVICE uvec2 counts_after_drafts(Row row, uint token, uvec2 counts) {
     uint window = row_penalty_window;
-    ROLLED for (uint turn = 0u; turn < either_if_any(window, 2u * draft_index(), 0u); turn++) {
+    ROLLED for (uint turn = 0u; turn < either_if_any(window, 2u * draft_depth(), 0u); turn++) {
         uint entering = row.stored + (turn >> 1), back = (turn & 1u) * window, change = 1u - 2u * (turn & 1u);
         if (entering >= back && token_at(row, entering - back) == token)
             counts = uvec2(counts.x + change, counts.y + either(entering - back >= row_prompt_length, change, 0u));

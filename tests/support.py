@@ -53,6 +53,7 @@ STEERING = [
     SamplingParams(top_p=0.9, seed=3),
 ]
 FIELDS = ("tokens", "status", "counts", "logprobs", "ranks", "top_ids", "top_logprobs", "id_logprobs")
+FIELDS += ("kept", "kept_counts", "entropy", "path")
 
 
 def random_logits(seed, *shape):
@@ -64,6 +65,13 @@ def mask_words(allowed):
     padding = [(0, 0)] * (allowed.ndim - 1) + [(0, -allowed.shape[-1] % 32)]
     padded = np.pad(allowed, padding, constant_values=True)
     return np.packbits(padded, axis=-1, bitorder="little").view(np.int32)
+
+
+def allowed_by(words, vocab_size):
+    """Mask words as bools."""
+    bits = np.unpackbits(np.ascontiguousarray(words).view(np.uint8), axis=-1, bitorder="little").astype(bool)
+    assert not bits[..., vocab_size:].any()
+    return bits[..., :vocab_size]
 
 
 def add_all(sampler, all_params=MIXED, prompt=(0, 1, 0, 1, 0)):

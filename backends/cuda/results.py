@@ -57,7 +57,7 @@ class DeviceOutput(Output, Delivery):
         self.expanded = None
         if width:
             words, self._expanded_address = library.empty(fields.rows * width)
-            self.expanded = library.as_floats(words).reshape(fields.rows, width)
+            self.expanded = words.reshape(fields.rows, width)
         if mirror:
             at = mirror.used[0]
             mirror.used[0] = end = at + mirrored
@@ -118,8 +118,9 @@ class DeviceOutput(Output, Delivery):
         words = self.library.as_floats(words) if floats else words
         return words.reshape(shape) if shape[1:] else words
 
-    def rows(self) -> Any:
-        return self.expanded
+    def columns(self, start: int, end: int, floats: bool = False) -> Any:
+        words = self.expanded[:, start:end]
+        return self.library.as_floats(words) if floats else words
 
     def _arrived(self) -> memoryview | None:
         if mirror := self._mirror:  # else it was read, perhaps just now by another thread

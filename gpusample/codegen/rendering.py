@@ -16,7 +16,7 @@ from ..backends.kernels import SHADERS, TABLE_WORDS
 from ..layout import arguments, lists, records, scratch, steps
 from ..layout.arguments import BUFFERS, ONE_TYPE, SCALARS, BufferArgument
 from ..layout.results import Status
-from ..rules import exact, filters, noise, stages, survivors
+from ..rules import block, exact, filters, noise, stages, survivors
 from ..rules.own_stages import evaluation, programs
 from .pruning import names_in, reachable
 
@@ -54,6 +54,7 @@ def _environment() -> jinja2.Environment:
     environment.filters["float32"] = _float32
     for module in (
         arguments,
+        block,
         evaluation,
         exact,
         limits,

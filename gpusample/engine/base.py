@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..backends.base import Device
 from ..backends.results import Output
+from ..inputs.array_libraries import Library
 from ..inputs.calls import Call, TokenRange
 from ..rules.history import History
 from ..rules.settings import Settings
@@ -36,7 +37,11 @@ class Engine:
         self.device, self.vocabulary, self.plan, self.ledger = device, vocabulary, plan, ledger
 
     def draw(self, call: Call, group: Group) -> Output:
-        """Runs a step or a verification."""
+        """Runs a step, a verification or a scoring."""
+        raise NotImplementedError
+
+    def draft(self, call: Call, group: Group, library: Library) -> Output:
+        """Proposes tokens, as an array of that library."""
         raise NotImplementedError
 
     def edit(self, call: Call, group: Group) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ from ..backends.base import Device, Gpu
 from ..backends.queue import UNBOUND
 from ..backends.results import Delivery, Output
 from ..errors import ParameterError
-from ..inputs.array_libraries import Library
-from ..inputs.calls import Call, TokenRange
+from ..inputs.array_libraries import CudaLibrary, Library
+from ..inputs.calls import Action, Call, TokenRange
+from ..inputs.matrices import Matrix
 from ..layout.blocks import stop_token
 from ..layout.needs import PENALTIES, SEARCHES
 from ..layout.results import Fields
@@ -23,7 +25,8 @@ from ..rules.history import History
 from ..rules.settings import Settings
 from .base import Engine, Memory
 from .changes import Changes
-from .host import edited
+from .host import drafts_of, edited
+from .host_results import HostResults
 from .ledger import NO_HISTORY, Entry, Group, Ledger, Pin
 from .placement import Placement
 from .planner import Planner, Rows
@@ -61,11 +64,18 @@ class GpuEngine(Engine):
         self._placement = Placement(self._queue, self._planner, ledger)
 
     def draw(self, call: Call, group: Group) -> Output:
-        library, width = call.inputs["logits"].library, self.vocabulary.size if call.expansion else 0
+        library = call.inputs["logits"].library
         if not group.entries:
-            expanded = np.zeros((0, width), np.float32) if width else None
-            return Output(Fields.of(0, call.positions, -1, 0), library, np.zeros(0, np.int32), expanded)
-        output: Output = self._in_order(self._draw, call, group, library, width)
+            return HostResults(call, 0, self.vocabulary, library).output
+        output: Output = self._in_order(self._draw, call, group, library)
+        return output
+
+    def draft(self, call: Call, group: Group, library: Library) -> Output:
+        if not (group.entries and call.positions):
+            return HostResults(call, len(group.entries), self.vocabulary, library).output
+        if isinstance(library, CudaLibrary) and library.keeps_results:  # a call follows its arrays' stream
+            call.inputs["tokens"] = Matrix("tokens", library, library.empty(1)[0], "int32")
+        output: Output = self._in_order(self._draft, call, group, library)
         return output
 
     def edit(self, call: Call, group: Group) -> None:
@@ -181,13 +191,24 @@ class GpuEngine(Engine):
         queue.end()
         return result
 
-    def _draw(self, call: Call, group: Group, library: Library, width: int) -> Output:
+    def _draw(self, call: Call, group: Group, library: Library) -> Output:
         located = self._locate(call, group)
         if located is None:
-            fields = Fields.of(len(group.entries), call.positions, group.needs.top_n, group.needs.id_n)
-            return self._draw_in_pages(call, group, self._queue.deliver(fields, library, width))
-        workspace, planned = located
-        delivery = self._queue.deliver(planned.fields, library, width)
+            needs = group.needs
+            fields = Fields.of(call, len(group.entries), self.vocabulary.size, needs.top_n, needs.id_n)
+            return self._draw_in_pages(call, group, self._queue.deliver(fields, library, fields.width))
+        return self._answer(call, group, library, *located)
+
+    def _draft(self, call: Call, group: Group, library: Library) -> Output:
+        located = self._locate(call, group)
+        if located is None:
+            return drafts_of(call, group, self._histories(group.members), self.vocabulary, library)
+        return self._answer(call, group, library, *located)
+
+    def _answer(
+        self, call: Call, group: Group, library: Library, workspace: Workspace, planned: Pieces
+    ) -> Output:
+        delivery = self._queue.deliver(planned.fields, library, planned.fields.width)
         self._run(call, group, workspace, planned, delivery)
         return delivery.output()
 
@@ -255,16 +276,17 @@ class GpuEngine(Engine):
     def _least_scratch(self, call: Call, group: Group) -> int:
         if self._placement.limit is None:
             return 0
-        members = group.members
+        members = list(dict.fromkeys(group.members))
         layouts = [wish_for(self.vocabulary, entry, call.room).layout for entry in members]
         layouts += [entry.block.layout for entry in members if entry.block]
-        rows = Rows(0, len(members), len(members), group.needs, max(layout.capacity for layout in layouts))
+        count = len(group.entries)
+        rows = Rows(0, count, count, group.needs, max(layout.capacity for layout in layouts))
         return self._placement.workspace.one_row_words(call, rows)
 
     def _admit(self, entries: list[Entry], room: int, scratch: int) -> bool:
         """Gives each entry a block with `room`, and leaves the workspace `scratch`, unless that cannot be."""
         placement = self._placement
-        unplaced = [entry for entry in entries if not is_placed(entry, room, entry.pin)]
+        unplaced = [entry for entry in dict.fromkeys(entries) if not is_placed(entry, room, entry.pin)]
         if not unplaced and placement.limit is None:
             return True
         wished = [wish_for(self.vocabulary, entry, room) for entry in unplaced]
@@ -305,7 +327,8 @@ class GpuEngine(Engine):
 
     def _draw_in_pages(self, call: Call, group: Group, delivery: Delivery) -> Output:
         """Runs of rows take turns on the device. The host then appends every row's tokens."""
-        entries, looking = group.members, replace(call, append=False)
+        entries, scores = group.members, call.action == Action.SCORE  # whose sequences end with the call
+        looking = call if scores else replace(call, append=False)
         self.lengths(entries)
         scratch = self._least_scratch(call, group)
         values = {}
@@ -313,11 +336,11 @@ class GpuEngine(Engine):
             self._admit(page, call.room, scratch)
             workspace, planned = self._list_and_plan(looking, self._note_places(page, first, group), scratch)
             workspace.run(looking, planned, self._placement.settle(), delivery)
-            for entry in page:
+            for entry in () if scores else page:
                 if entry.block.layout.running_at:
                     values[entry] = self._placement.state.values_ahead(entry.block, call.positions)
         output = delivery.output()
-        if call.append:
+        if call.append and not scores:
             drawn = np.array(output.head()[: len(entries) * call.positions]).reshape(len(entries), -1)
             histories = self._histories(entries)
             extended = {}
@@ -332,12 +355,13 @@ class GpuEngine(Engine):
 
     def _pages(self, entries: list[Entry], room: int, scratch: int) -> Iterator[tuple[int, list[Entry]]]:
         placement = self._placement
-        fixed, first, words = placement.packed_words([]), 0, 0
-        for row, entry in enumerate(entries):
+        fixed, first, end, words = placement.packed_words([]), 0, 0, 0
+        for entry, own_rows in groupby(entries):
+            row, end = end, end + len(list(own_rows))
             size = 0 if entry.pin else wish_for(self.vocabulary, entry, room).layout.words
-            if not placement.could_hold(fixed + size, scratch + table_words(1)):
-                raise placement.too_tight("one row", fixed + size + scratch + table_words(1))
-            if not placement.could_hold(fixed + words + size, scratch + table_words(row + 1 - first)):
+            if not placement.could_hold(fixed + size, scratch + table_words(end - row)):
+                raise placement.too_tight("one row", fixed + size + scratch + table_words(end - row))
+            if not placement.could_hold(fixed + words + size, scratch + table_words(end - first)):
                 yield first, entries[first:row]
                 first, words = row, 0
             words += size

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from ..backends.results import Output
-from ..inputs.calls import Action, Call
+from ..inputs.array_libraries import Library
+from ..inputs.calls import Action, Call, TokenRange
 from ..limits import MAX_TOKEN_ID
+from ..rules.drafting import continuation
 from ..rules.history import History
 from .base import Engine
 from .host_draw import HostDraw
+from .host_results import HostResults
 from .ledger import Entry, Group
 
 # glibc keeps twice as much free memory as the largest block that it has seen freed. Without this one,
@@ -26,7 +29,22 @@ def edited(action: Action, entry: Entry, history: History, given: Any) -> Histor
     return history.extended(given[(given >= 0) & (given <= MAX_TOKEN_ID)]).first(entry.longest)
 
 
+def drafts_of(
+    call: Call, group: Group, histories: dict[Entry, History], vocabulary: TokenRange, library: Library
+) -> Output:
+    results = HostResults(call, len(group.entries), vocabulary, library)
+    for drafts, entry in zip(results.tokens, group.entries, strict=True):
+        if entry:
+            found = continuation(histories[entry].tokens, call.positions, call.min_match)
+            drafts[: len(found)] = found
+    return results.output
+
+
 class HostEngine(Engine):
+    def draft(self, call: Call, group: Group, library: Library) -> Output:
+        histories = {entry: entry.history for entry in group.members}
+        return drafts_of(call, group, histories, self.vocabulary, library)
+
     def draw(self, call: Call, group: Group) -> Output:
         _bring_to_host(call)
         draw = HostDraw(self.vocabulary, call, group, prunes=self.plan != "sort")

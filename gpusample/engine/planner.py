@@ -9,7 +9,7 @@ from ..backends.base import Gpu
 from ..backends.kernels import Kernel, Launch
 from ..inputs.calls import Action, Call, Expansion, TokenRange
 from ..layout import scratch
-from ..layout.arguments import ONE_TYPE, SLOTS, TURN_SHIFT, Option
+from ..layout.arguments import ONE_TYPE, SLOTS, Option
 from ..layout.needs import AMENDING, BOUNDED, COUNTED, PENALTIES, RESCORING, RUNNING, SEARCHES, Needs, Route
 from ..layout.results import Fields
 from ..layout.scratch import FEW_CANDIDATES, PACK, PREPARE_WORKGROUP, SEARCHED_AT_ONCE
@@ -23,6 +23,7 @@ _FEW_ROWS = 32
 _MOST_SURVEYS = 64  # more would only queue behind the rows
 _MOST_SINGLES = 1 << 14
 _SPARE_SINGLES = 512  # for biases and stop tokens
+_SCORING_ALONE = ("prepare", "sort_tiles", "logprobs", "kept")  # only rules or a race show them the history
 
 
 class Rows(NamedTuple):
@@ -45,19 +46,24 @@ class Planner:
     def per_sequence(
         self, name: str, rows: int, scalars: Mapping[str, int], slots: Mapping[str, int] = SLOTS
     ) -> list[Launch]:
-        """A kernel that changes histories, over any number of rows."""
+        """A kernel that reads or changes histories, over any number of rows."""
         kernel, most = self.variants.smallest(name, set()), self.limits.groups
         common = {"vocab": self.vocabulary.size, "vocab_start": self.vocabulary.start, **scalars}
         launches = []
         for first in range(0, rows, most):
             at = {
                 "blocks_at": first,
+                "first_row": first,
                 "tokens_at": common.get("tokens_at", 0) + first * common.get("tokens_stride", 0),
             }
             launches.append(Launch.of(kernel, (1, min(most, rows - first), 1), slots, common | at))
         return launches
 
-    def edit(self, call: Call, rows: int, placements: Mapping[str, int]) -> list[Launch]:
+    def on_histories(self, call: Call, rows: int, placements: Mapping[str, int]) -> list[Launch]:
+        """For a call without logits."""
+        if call.action == Action.DRAFT:
+            fields = Fields.of(call, rows, self.vocabulary.size)
+            return self.per_sequence("draft", rows, _result_scalars(fields) | {"min_match": call.min_match})
         name = "accept" if call.action == Action.ACCEPT else "rewind"
         scalars = {"options": _token_options(call), "tokens_width": call.inputs["tokens"].width, **placements}
         return self.per_sequence(name, rows, scalars)
@@ -78,8 +84,24 @@ class Planner:
 
 
 def _token_options(call: Call) -> int:
-    tokens = call.inputs.get("tokens")
-    return Option.WIDE_TOKENS if tokens and tokens.dtype == "int64" else 0
+    wide = {"tokens": Option.WIDE_TOKENS, "parents": Option.WIDE_PARENTS}
+    return sum(wide.get(name, 0) for name, matrix in call.inputs.items() if matrix.dtype == "int64")
+
+
+def _result_scalars(fields: Fields) -> dict[str, int]:
+    return {
+        "positions": fields.positions,
+        "status_at": fields.status,
+        "token_counts_at": fields.counts,
+        "logprobs_at": fields.logprobs,
+        "top_n": max(fields.top_n, 0),
+        "id_n": fields.id_n,
+        "kept_counts_at": fields.kept_counts,
+        "entropy_at": fields.entropy,
+        "path_at": fields.path,
+        "expanded_stride": fields.width,
+        "kept_at": fields.kept,
+    }
 
 
 class DrawPlan:
@@ -89,17 +111,20 @@ class DrawPlan:
         """`frugal` says that memory is limited."""
         needs, size, device = rows.needs, planner.vocabulary.size, planner.device
         self._planner, self._call, self._needs = planner, call, needs
-        self._fields, draws = (
-            Fields.of(rows.total, call.positions, needs.top_n, needs.id_n),
-            rows.total * call.positions,
-        )
+        self._fields = Fields.of(call, rows.total, size, needs.top_n, needs.id_n)
+        draws, scores = rows.total * call.positions, call.action == Action.SCORE
+        self._tree, self._depths = "parents" in call.inputs, scores and call.inputs["tokens"].width > 1
+        self._imposes = scores or call.action == Action.VERIFY_BLOCK
+        self._tests_drafts = "draft_probs" in call.inputs and not self._imposes
+        self._measures = scores or call.keeps
         self._sort = self._sorts(rows, frugal)
-        self._wants_total = call.expansion == Expansion.PROBS or "draft_probs" in call.inputs
-        self._race = Route.RACE in needs.routes and not (self._sort or self._wants_total or call.expansion)
+        self._wants_total = call.expansion == Expansion.PROBS or self._tests_drafts or self._imposes
+        self._rereads = bool(call.expansion or self._measures)
+        self._race = Route.RACE in needs.routes and not (self._sort or self._wants_total or self._rereads)
         self._raw = "raw" in needs.logprob_modes
         self._rules = bool(needs.scoring or "mask" in call.inputs)
         self._searched = rows.longest + MAX_DRAFT if needs.scoring & SEARCHES else 0
-        self._penalises_drafts = bool(needs.scoring & PENALTIES and call.positions > 1)
+        self._penalises_drafts = bool(needs.scoring & PENALTIES and (call.positions > 1 or self._depths))
         searches = self._searched or self._penalises_drafts
         singles = min(
             (rows.longest if needs.scoring & PENALTIES else 0) + _SPARE_SINGLES, size, _MOST_SINGLES
@@ -118,6 +143,7 @@ class DrawPlan:
             survey=self._raw and device.launches_beside and draws <= _MOST_SURVEYS,
             most_matches=min(size, self._searched + needs.bad_words + 2 * MAX_DRAFT) if searches else 0,
             sorted_ranks=round_up(size, planner.variants.tile) * self._sort,
+            tree=self._tree,
         )
         self._scratch = scratch.lay_out(size, self._contents)
         self.row_words = self._scratch["scratch_stride"] * call.positions  # of scratch, per sequence
@@ -151,7 +177,8 @@ class DrawPlan:
             "RARE_RULES": needs.scoring & RESCORING
             or self._penalises_drafts
             or (mask and mask.dtype == "bool"),
-            "DRAFT_PROBS": "draft_probs" in inputs,
+            "DRAFT_PROBS": self._tests_drafts,
+            "PATHS": self._tree or self._depths,
             "MANY": Route.MANY in needs.routes,
             "ANY_ORDER": Route.ANY_ORDER in needs.routes,
             "RARE_STAGES": needs.rare - AMENDING,
@@ -169,15 +196,18 @@ class DrawPlan:
             Option.BFLOAT16: dtype == "bfloat16",
             Option.MASK_WORDS: mask and mask.dtype != "bool",
             Option.MASK_BYTES: mask and mask.dtype == "bool",
-            Option.DRAFT_PROBS: "draft_probs" in call.inputs,
+            Option.DRAFT_PROBS: self._tests_drafts,
             Option.RACE: self._race,
             Option.PACK_MAXIMA: self._contents.pack_maxima,
             Option.PUBLISH: publishes,
             Option.APPEND: call.append,
             Option.TOTAL: self._wants_total,
-            Option.SUMMARY: not publishes or modes or call.expansion,
+            Option.SUMMARY: not publishes or modes or self._rereads,
             Option.LOGPROBS: modes,
             Option.SCORES: call.expansion == Expansion.SCORES,
+            Option.TREE: self._tree,
+            Option.SCORING: call.action == Action.SCORE,
+            Option.DEPTHS: self._depths,
         }
         return _token_options(call) | sum(bit for bit, wanted in conditions.items() if wanted)
 
@@ -193,35 +223,26 @@ class DrawPlan:
         size, start = self._planner.vocabulary
         processed = "processed" in self._needs.logprob_modes
         # What scores the row again must do so before the history changes.
-        publishes = call.action == Action.DRAW and not (call.append and (processed or call.expansion))
+        publishes = call.action == Action.DRAW and not (call.append and (processed or self._rereads))
         amends = bool(self._needs.rare & AMENDING)
         options = self._options(publishes and not amends)
-        scalars = {
-            "vocab": size,
-            "vocab_start": start,
-            "positions": call.positions,
-            "run_length": variants.tile,
-        }
-        scalars |= {"first_row": first_row, "status_at": fields.status, "token_counts_at": fields.counts}
-        scalars |= {
-            "logprobs_at": fields.logprobs,
-            "top_n": max(fields.top_n, 0),
-            "id_n": fields.id_n,
-            **self._scratch,
-            **placements,
-        }
+        scalars = {"vocab": size, "vocab_start": start, "run_length": variants.tile, "first_row": first_row}
+        scalars |= {**_result_scalars(fields), **self._scratch, **placements}
         launches: list[Launch] = []
 
         def add(
             kernel: Kernel, groups: int = 1, more: int = 0, *, on_demand: bool = False, **changed: int
         ) -> None:
-            grid = groups, rows, 1 if kernel.name == "commit" else call.positions
+            grid = groups, rows, 1 if kernel.name in ("branch", "commit") else call.positions
             launch = Launch.of(kernel, grid, SLOTS, scalars | changed | {"options": options | more})
             launches.append(launch._replace(beside=bool(more & Option.BESIDE), on_demand=on_demand))
 
         def kernel(name: str) -> Kernel:
-            return variants.smallest(name, features)
+            heeds_history = self._rules or self._race or name not in _SCORING_ALONE
+            return variants.smallest(name, features if heeds_history else features - {"PATHS"})
 
+        if self._tree:
+            add(kernel("branch"))
         if self._contents.most_matches:
             groups = max(1, -(-self._searched // (SEARCHED_AT_ONCE * kernel("search").workgroup_size)))
             # Workgroups cannot wait for each other, so several need a launch between clearing and searching.
@@ -240,25 +261,36 @@ class DrawPlan:
 
         shortcuts = self._shortcuts()
         two = Option.TWO_SHORTCUTS * (len(shortcuts) == 2)
-        logprobs = variants.smallest("logprobs", features if processed else set())
+        logprobs = kernel("logprobs") if processed else variants.smallest("logprobs", set())
         # A running value depends on the draw before it, so such rows take their positions in turn.
         for turn in range(call.positions if self._needs.rare & RUNNING else 1):
-            in_turn = turn << TURN_SHIFT
+            scalars["turn"] = turn
             for place, name in enumerate(name for name in shortcuts if not (turn and name == "race")):
-                add(kernel(name), 1, in_turn | two | Option.BESIDE * place)
+                add(kernel(name), 1, two | Option.BESIDE * place)
             if not shortcuts:
-                add(variants.alone(kernel("general")), 1, in_turn | Option.EVERY_ROW)
+                add(variants.alone(kernel("general")), 1, Option.EVERY_ROW)
             if self._contents.survey and not turn:
                 add(logprobs, 1, Option.SURVEY_ONLY | Option.BESIDE)
             if shortcuts:  # commit and amend could not run twice
-                add(kernel("general"), 1, in_turn, on_demand=publishes and not amends)
+                add(kernel("general"), on_demand=publishes and not amends)
             if amends:
-                add(kernel("amend"), 1, in_turn | Option.PUBLISH * publishes)
+                add(kernel("amend"), 1, Option.PUBLISH * publishes)
+            if self._imposes:
+                add(kernel("impose"))
+        if call.action == Action.VERIFY_BLOCK:
+            add(kernel("weigh_block"))
+            add(kernel("settle_block"))
+            if amends:
+                add(kernel("amend"), 1, Option.ANY_TURN)
 
         if self._needs.logprob_modes:
             add(logprobs, 1, Option.SURVEYED * self._contents.survey)
         if call.expansion:
             add(kernel("expand"), -(-size // (PACK * kernel("expand").workgroup_size)))
+        if self._measures:
+            add(kernel("measure"))
+        if call.keeps:
+            add(kernel("kept"), -(-size // (PACK * kernel("kept").workgroup_size)))
         if not publishes:
             add(kernel("commit"))
         return launches

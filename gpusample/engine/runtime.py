@@ -110,6 +110,10 @@ class Runtime:
         engine = self.engine if library is self._library else self._engine_for_group(library, group)
         return self.settled(engine.draw, call, group)
 
+    def draft(self, call: Call, group: Group) -> Output:
+        """Answers in the library of the latest logits."""
+        return self.settled(self.engine.draft, call, group, self._library or NUMPY)
+
     def edit(self, call: Call, group: Group) -> None:
         """Tokens or counts on the host do not open a device."""
         given = call.inputs["tokens"]

@@ -26,6 +26,7 @@ _OTHERS = (
     "rewind",
     "recount",
     "lengths",
+    *("branch", "impose", "weigh_block", "settle_block", "measure", "kept", "draft"),
 )
 
 
@@ -75,11 +76,13 @@ class Variants:
             return Kernel(name, PREPARE_WORKGROUP, variant, resident_groups=resident)
         if name in ("sort_tiles", "merge"):
             return Kernel(name, self.tile // PACK, variant, self.tile, 8 if name == "merge" else 4)
-        if name in ("expand", "commit", "lengths"):
+        if name in ("expand", "commit", "lengths", "branch", "impose", "settle_block", "kept"):
             return Kernel(name, 128, variant)
-        if name in ("accept", "rewind", "recount"):
+        if name in ("accept", "rewind", "recount", "draft"):
             return Kernel(name, self._widest, variant)
         threads, capacity = self._row
         # Two share a multiprocessor, where the registers allow it. `general` mostly waits beside another.
-        shares = name in ("general", "logprobs") or (name == "bounded" and "ANY_ORDER" not in variant)
+        shares = name in ("general", "logprobs", "measure") or (
+            name == "bounded" and "ANY_ORDER" not in variant
+        )
         return Kernel(name, threads, variant, capacity, 2 if shares else 1)

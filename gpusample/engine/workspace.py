@@ -11,7 +11,7 @@ import numpy as np
 from ..backends.queue import UNBOUND, Buffer, Program, Queue
 from ..backends.results import Delivery
 from ..errors import MemoryLimitError
-from ..inputs.calls import Call
+from ..inputs.calls import Action, Call
 from ..inputs.matrices import ITEM_BYTES
 from ..layout.arguments import INPUTS, SLOTS
 from ..layout.results import Fields
@@ -22,6 +22,7 @@ _USUAL_WORDS = 64 << 20  # a larger batch gains little from one piece
 _INDEXABLE = 1 << 30  # kernels index with 32 bits, and count a wide token twice
 _MOST_PLANS = 1024
 _FORM, _WORDS = attrgetter("form"), attrgetter("words")
+_KIND = attrgetter("action", "append", "expansion", "keeps", "is_tree", "positions", "min_match")
 _NO_INPUTS, _NO_RESULTS = (UNBOUND,) * len(INPUTS), (UNBOUND,) * 3
 
 
@@ -65,7 +66,7 @@ class Scratch:
 
 def _columns(call: Call, name: str, vocab_size: int) -> int:
     matrix = call.inputs[name]
-    if name == "tokens":
+    if name in ("tokens", "parents"):
         return matrix.width
     return -(-vocab_size // 32) if name == "mask" and matrix.dtype != "bool" else vocab_size
 
@@ -74,11 +75,15 @@ def _rows_each(call: Call, name: str) -> int:
     """Rows of an input per sequence; 0 if all share one."""
     if call.inputs[name].rows == 1:
         return 0
-    return {"tokens": 1, "draft_probs": call.positions - 1}.get(name, call.positions)
+    return {"tokens": 1, "parents": 1, "draft_probs": call.positions - 1}.get(name, call.positions)
 
 
 def _key(call: Call, rows: Rows, limit: int | None) -> tuple[Any, ...]:
-    return call.action, call.append, call.expansion, rows, limit, *map(_FORM, call.inputs.values())
+    return _KIND(call), rows, limit, *map(_FORM, call.inputs.values())
+
+
+def _logprob_sizes(call: Call, rows: Rows) -> tuple[int, ...]:
+    return (rows.needs.top_n, rows.needs.id_n) if call.draws else ()
 
 
 def table_words(rows: int) -> int:
@@ -140,14 +145,16 @@ class Workspace:
         """Plans the rows in pieces. Under a limit, the workspace may grow by `spare` words."""
         allowed = None if limit is None else self.words + spare
         plan = self._plan(call, rows, frugal=limit is not None)
-        at_once = self._rows_at_once(call, plan, rows.size, allowed)
+        fields = Fields.of(call, rows.total, self._vocab_size, *_logprob_sizes(call, rows))
+        in_turn = call.action == Action.SCORE and call.append
+        at_once = self._rows_at_once(call, plan, 1 if in_turn else rows.size, fields.width, allowed)
         needs = self._needs(call, plan, at_once)
         growth = sum(words for name, words in needs.items() if words > self._size(name))
         if allowed is not None and self.words + growth > allowed and not self.captured:
             self.scratch = Scratch()
         self._reserve(needs, generous=allowed is None)
         closing = None
-        if at_once < rows.size and call.draws and call.append:
+        if at_once < rows.size and call.draws and call.append and not in_turn:
             plan = self._plan(replace(call, append=False), rows, frugal=limit is not None)
             closing = self._queue.load(self._planner.append_results(call, rows.size))
         starts = range(0, rows.size, at_once)
@@ -155,9 +162,7 @@ class Workspace:
             self._piece(call, plan, rows.first + done, min(at_once, rows.size - done), done)
             for done in starts
         ]
-        planned = Pieces(
-            pieces, closing, Fields.of(rows.total, call.positions, rows.needs.top_n, rows.needs.id_n)
-        )
+        planned = Pieces(pieces, closing, fields)
         self.scratch.remember(_key(call, rows, limit), planned)
         return planned
 
@@ -198,9 +203,11 @@ class Workspace:
         buffer = self.scratch.buffers.get(name)
         return buffer.words if buffer else 0
 
-    def _rows_at_once(self, call: Call, plan: DrawPlan | None, rows: int, allowed: int | None) -> int:
+    def _rows_at_once(
+        self, call: Call, plan: DrawPlan | None, rows: int, width: int, allowed: int | None
+    ) -> int:
         one_row = self._needs(call, plan, 1)
-        widest = max(*one_row.values(), self._vocab_size if call.expansion else 1)
+        widest = max(*one_row.values(), width, 1)
         if widest > self._largest:
             raise MemoryLimitError(
                 f"one row needs a buffer of {4 * widest} bytes, and this device allows {4 * self._largest}; "
@@ -256,6 +263,8 @@ class Workspace:
             )
             shares.append(share)
         launches = (
-            plan.launches(first_row, rows, placements) if plan else self._planner.edit(call, rows, placements)
+            plan.launches(first_row, rows, placements)
+            if plan
+            else self._planner.on_histories(call, rows, placements)
         )
         return Piece(first_row, rows, shares, self._queue.load(launches))

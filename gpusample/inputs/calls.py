@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import ParameterError
-from ..limits import MAX_DRAFT, MAX_HISTORY, MAX_TOKEN_ID, MAX_VOCABULARY
+from ..limits import MAX_HISTORY, MAX_TOKEN_ID, MAX_VOCABULARY
 from . import values
 from .matrices import Matrix, read_floats, read_integers, read_mask, read_on_host
 
@@ -31,8 +30,11 @@ class TokenRange(NamedTuple):
 class Action(IntEnum):
     DRAW = 0
     VERIFY = 1
-    ACCEPT = 2
-    REWIND = 3
+    VERIFY_BLOCK = 2
+    SCORE = 3  # a row is one position. Rows may share a sequence; if it appends, they go one by one.
+    ACCEPT = 4
+    REWIND = 5
+    DRAFT = 6
 
 
 class Expansion(IntEnum):
@@ -49,13 +51,16 @@ class Call:
     room: int = 0  # the most tokens that it can add to a history
     append: bool = True  # it does add them
     expansion: Expansion = Expansion.NONE
+    keeps: bool = False  # it returns the kept sets
+    is_tree: bool = False
+    min_match: int = 0
 
     @property
     def draws(self) -> bool:
-        return self.action <= Action.VERIFY
+        return self.action <= Action.SCORE
 
 
-def _check_rows(matrix: Matrix, leading: tuple[int, ...], shareable: bool = False) -> None:
+def check_rows(matrix: Matrix, leading: tuple[int, ...], shareable: bool = False) -> None:
     given = matrix.shape[:-1]
     if given == leading or (
         matrix.rows == 1 and matrix.shape and (shareable or (not given and leading == (1,)))
@@ -65,25 +70,25 @@ def _check_rows(matrix: Matrix, leading: tuple[int, ...], shareable: bool = Fals
     raise matrix.refusal(f"does not fit this call, which needs [{shape}, width]" + " or one row" * shareable)
 
 
-def _check_width(matrix: Matrix, vocab_size: int) -> None:
+def check_width(matrix: Matrix, vocab_size: int) -> None:
     if matrix.width < vocab_size:
         raise matrix.refusal(f"is narrower than the vocabulary of {vocab_size}")
 
 
-def _score_inputs(
+def score_inputs(
     logits: Matrix, leading: tuple[int, ...], vocab_size: int, mask: Any, unconditional: Any
 ) -> dict[str, Matrix]:
     if logits.shape != (*leading, vocab_size):
-        _check_rows(logits, leading)
-        _check_width(logits, vocab_size)
+        check_rows(logits, leading)
+        check_width(logits, vocab_size)
     inputs = {"logits": logits}
     if mask is not None:
         inputs["mask"] = read_mask(mask, vocab_size)
-        _check_rows(inputs["mask"], leading, shareable=True)
+        check_rows(inputs["mask"], leading, shareable=True)
     if unconditional is not None:
         inputs["unconditional"] = read_floats("unconditional", unconditional)
-        _check_rows(inputs["unconditional"], leading, shareable=True)
-        _check_width(inputs["unconditional"], vocab_size)
+        check_rows(inputs["unconditional"], leading, shareable=True)
+        check_width(inputs["unconditional"], vocab_size)
         if inputs["unconditional"].dtype != logits.dtype:  # a kernel reads both as one type
             inputs["unconditional"] = inputs["unconditional"].as_float32()
             inputs["logits"] = logits.as_float32()
@@ -91,30 +96,7 @@ def _score_inputs(
 
 
 def draw_call(logits: Matrix, rows: int, vocab_size: int, mask: Any, unconditional: Any) -> Call:
-    return Call(Action.DRAW, _score_inputs(logits, (rows,), vocab_size, mask, unconditional), 1, 1)
-
-
-def verify_call(
-    logits: Matrix, rows: int, vocab_size: int, drafts: Any, draft_probs: Any, mask: Any, unconditional: Any
-) -> Call:
-    tokens = read_integers("draft_tokens", drafts, MAX_DRAFT)
-    if len(tokens.shape) != 2 or tokens.rows != rows:
-        raise tokens.refusal(f"does not fit this call, which needs [{rows}, drafts]")
-    length = tokens.width
-    if length > MAX_DRAFT:
-        raise ParameterError(
-            "draft_tokens", f"draft_tokens has {length} drafts a row; the limit is {MAX_DRAFT}"
-        )
-    inputs = _score_inputs(logits, (rows, length + 1), vocab_size, mask, unconditional)
-    if length:
-        inputs["tokens"] = tokens
-    if draft_probs is not None:
-        probabilities = read_floats("draft_probs", draft_probs, ("float32",))
-        _check_rows(probabilities, (rows, length))
-        _check_width(probabilities, vocab_size)
-        if length:
-            inputs["draft_probs"] = probabilities
-    return Call(Action.VERIFY, inputs, positions=length + 1, room=length + 1)
+    return Call(Action.DRAW, score_inputs(logits, (rows,), vocab_size, mask, unconditional), 1, 1)
 
 
 def _per_sequence(name: str, value: Any, rows: int, most_axes: int, low: int, high: int) -> Matrix:

@@ -136,6 +136,20 @@ def read_integers(name: str, value: Any, longest: int, limits: tuple[int, int] |
     return _read(name, value, ("int64", "int32"), ("int", "uint"), "integers", limits)
 
 
+def evened(name: str, value: Any, longest: int) -> Any:
+    """Lists of unequal length as one array, padded with -1. Any other value stays as it is."""
+    if not isinstance(value, list | tuple) or len(set(map(length_of, value))) < 2:
+        return value
+    rows = [read_on_host(name, row, longest, (-(1 << 63), (1 << 63) - 1)) for row in value]
+    for row in rows:
+        if len(row.shape) != 1 or row.width > longest:
+            raise ParameterError(name, f"each row of {name} must be a list of at most {longest} integers")
+    padded = np.full((len(rows), max(row.width for row in rows)), -1, np.int64)
+    for target, row in zip(padded, rows, strict=True):
+        target[: row.width] = row.data[0]
+    return padded
+
+
 def read_mask(value: Any, vocab_size: int) -> Matrix:
     """A host mask always comes back as words, which are an eighth of the upload."""
     mask = _read("mask", value, ("bool", "int32", "uint32"), (), "bool, or of int32 words of 32 tokens each")

@@ -15,7 +15,7 @@ class BufferArgument(NamedTuple):
     table: bool = False  # on CUDA a short one travels in the launch, which spares an upload
 
 
-INPUTS = ("logits", "unconditional", "mask", "tokens", "draft_probs")
+INPUTS = ("logits", "unconditional", "mask", "tokens", "draft_probs", "parents")
 # A step's handles come in this order.
 BUFFERS = (
     *map(BufferArgument, INPUTS),
@@ -33,8 +33,11 @@ SCALARS = (
     *("vocab", "vocab_start", "positions", "options", "blocks_at", "row_count", "copied_words"),
     *(f"{name}_{part}" for name in INPUTS for part in ("at", "stride")),
     "tokens_width",
+    "turn",  # the one position that a launch takes of rows with a running value
+    "min_match",
     # Results
     *("first_row", "status_at", "token_counts_at", "logprobs_at", "top_n", "id_n"),
+    *("kept_counts_at", "entropy_at", "path_at", "expanded_stride", "kept_at"),
     # Scratch, within one row's share
     *("chunks", "chunk_shift", "most_singles", "scratch_stride"),
     *("nans_at", "raw_at", "matches_at", "sorted_at", "merged_at"),
@@ -50,6 +53,7 @@ FEATURES = (
     "MANY",  # more than a few candidates
     "ANY_ORDER",  # any stages, and not just the usual ones
     "RARE_STAGES",  # users' own, XTC with protected ids, and those with a running value
+    "PATHS",  # a draw's place in the grid does not tell its history: trees, and scoring
     "RACE",
     "RAW_SUMS",  # for raw logprobs
     *ONE_TYPE.values(),
@@ -81,7 +85,8 @@ class Option(IntFlag):
     SURVEY_ONLY = auto()  # the two halves of raw logprobs
     SURVEYED = auto()
     UNLESS_STOPPED = auto()  # accept leaves a sequence alone that has stopped
-
-
-# Above its bits, `options` has the turn: the one position that a launch takes of rows with a running value.
-TURN_SHIFT = 24
+    TREE = auto()
+    WIDE_PARENTS = auto()  # int64
+    SCORING = auto()  # the call gives each row's token
+    DEPTHS = auto()  # a row's tokens are a run of MAX_DRAFT, and then how many of them precede its own
+    ANY_TURN = auto()  # the tokens are settled, and amend only flags loops

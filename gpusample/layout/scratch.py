@@ -1,12 +1,12 @@
 """One row's share of the scratch memory.
 
-summary | each chunk's best key, and more about it | NaN flags | raw sums | matches | sorted rows
+summary | each chunk's best key, and more about it | NaN flags | raw sums | matches | sorted rows | path
 """
 
 from enum import IntEnum, auto
 from typing import NamedTuple
 
-from ..limits import MAX_LOGPROBS
+from ..limits import MAX_DRAFT, MAX_LOGPROBS
 from .sizes import bitmap_words, round_up
 
 PACK = 8  # adjacent tokens, the unit of loading
@@ -19,7 +19,7 @@ SURVEY_HEAD = 4  # words ahead of a survey's ranks
 
 
 class Summary(IntEnum):
-    """What the kernel that draws leaves for later ones."""
+    """What one kernel leaves for later ones. First, from the kernel that draws."""
 
     DEFERRED = 0  # the row is left to the general kernel
     TOKEN = auto()
@@ -37,6 +37,23 @@ class Summary(IntEnum):
     INVERSE_TOTAL = auto()  # with the next two, adaptive-p's attraction
     TARGET = auto()
     OFFSET = auto()
+    # In a tree
+    RUNNING_FIRST = auto()  # the running value after the token
+    RUNNING_SECOND = auto()
+    DEPTH = auto()
+    PARENT = auto()  # its position; all bits if no walk leads here
+    DRAFT = auto()  # the token that leads here
+    # Of the token that the call gives
+    GIVEN_TOKEN = auto()
+    GIVEN_KEY = auto()  # 0 unless it is a survivor
+    GIVEN_P = auto()
+    GIVEN_Q = auto()
+    # In block verification, the token and key with which the row may end here; the key is 0 if it may not
+    ENDING_TOKEN = auto()
+    ENDING_KEY = auto()
+    # For the kept sets
+    STEP = auto()  # the token's place among the row's results; all bits if it has none
+    STEPS = auto()  # the number of those results
 
 
 class Contents(NamedTuple):
@@ -50,6 +67,7 @@ class Contents(NamedTuple):
     survey: bool
     most_matches: int
     sorted_ranks: int
+    tree: bool
 
 
 def lay_out(vocab_size: int, contents: Contents) -> dict[str, int]:
@@ -68,4 +86,4 @@ def lay_out(vocab_size: int, contents: Contents) -> dict[str, int]:
     end = MAXIMA_AT + (chunks + contents.most_singles) * each
     for name, size in sizes.items():
         scalars[name], end = end, end + round_up(size, 4)
-    return scalars | {"scratch_stride": round_up(end, 32)}
+    return scalars | {"scratch_stride": round_up(end + MAX_DRAFT * contents.tree, 32)}

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..params import SamplingParams
-from ..result import Result, Verified
+from ..result import Result, Scores, Verified
 from ..sampler import Sampler
+from ..scorer import score
 from ..sequence import Sequence
 from ..stateless import filter_logits, probs, sample
 from .inputs import as_type
@@ -25,6 +26,10 @@ _FIELDS = (
     "top_logprobs",
     "id_logprobs",
     "probs",
+    "kept",
+    "kept_counts",
+    "entropy",
+    "path",
 )
 
 
@@ -52,10 +57,10 @@ class Trial(ExitStack):
         self._target: dict[str, Any] = {"backend": backend, "plan": plan}
         self.records: list[Record] = []
 
-    def record(self, call: str, params: list[SamplingParams], result: Result | Verified) -> Any:
+    def record(self, call: str, params: list[SamplingParams], result: Result | Verified | Scores) -> Any:
         fields = {name: value for name in _FIELDS if (value := getattr(result, name, None)) is not None}
         self.records.append(Record(call, params, fields))
-        return result.tokens
+        return fields.get("tokens")
 
     def sample(self, logits: Any, params: list[SamplingParams], **options: Any) -> None:
         call = f"sample of {logits.dtype} {list(logits.shape)}"
@@ -102,6 +107,15 @@ class Trial(ExitStack):
         self.record(
             call, [each.params for each in sequences], sampler.verify(logits, sequences, drafts, **options)
         )
+
+    def score(self, logits: Any, tokens: Any, params: list[SamplingParams], **options: Any) -> None:
+        call = f"score({', '.join(options)}) of {logits.dtype} {list(logits.shape)}"
+        self.record(call, params, score(logits, tokens, params, **options, **self._target))
+
+    def draft(self, sampler: Sampler, sequences: list[Sequence], count: int, min_match: int) -> None:
+        drafts = sampler.draft(sequences, count, min_match=min_match)
+        call = f"draft of {count} after {min_match}"
+        self.records.append(Record(call, [each.params for each in sequences], {"tokens": drafts}))
 
     def histories(self, sequences: list[Sequence]) -> None:
         tokens = [each.tokens for each in sequences]

@@ -46,8 +46,16 @@ def _rare_stages(trial: Trial) -> None:
             trial.sample(logits, [params] * 2, position=[0, 1])
 
 
+def _trees(trial: Trial) -> None:
+    logits, sampler = inputs.peaked(32, 3, WIDTH)[None], trial.sampler(WIDTH)
+    drafts = np.argsort(-logits[:, 0], kind="stable")[:, :2]
+    for params in seeded({**a, **b} for a, b in product(_FILTERS, _RULES)):
+        trial.verify(sampler, logits, [sampler.add(params)], drafts, parents=[-1, -1])
+
+
 CASES: dict[str, Case] = {
     **{dtype: partial(_requests, dtype) for dtype in ("float32", "float16", "bfloat16")},
     "ties": _ties,
+    "trees": _trees,
     "rare-stages": _rare_stages,
 }

@@ -35,16 +35,25 @@ def plain_lot(row: Row, survivors: Survivors) -> Lot:
     return _lot(row, survivors.columns, survivors.z, noise.Stream.DRAW)
 
 
+def certain_lot(row: Row, token: int) -> Lot:
+    return Lot(np.array([token]), _NO_GAP, row.seed, row.position, noise.Stream.DRAW)
+
+
+def excess_lot(row: Row, survivors: Survivors, excess: Floats) -> Lot:
+    """Each survivor's chance is in proportion to its excess, of which some must be above 0."""
+    return _lot(row, survivors.columns, exact.log(excess), noise.Stream.RESIDUAL)
+
+
 def draft_lot(row: Row, survivors: Survivors, draft: int, draft_probs: Floats) -> tuple[Lot, bool]:
     """What to draw from after testing a draft that came from `draft_probs`, and whether it passed."""
     p = survivors.probabilities
     q = np.maximum(exact.sanitize(draft_probs[survivors.columns]), F(0))
     drafted = survivors.columns == draft - row.vocab_start
     if np.any(saturate(noise.coin(row.seed, row.position, noise.Stream.ACCEPT) * q[drafted]) < p[drafted]):
-        return _lot(row, survivors.columns[drafted], _NO_GAP, noise.Stream.DRAW), True
+        return certain_lot(row, draft), True
     excess = saturate(p - q)
     if excess.max() > 0:
-        return _lot(row, survivors.columns, exact.log(excess), noise.Stream.RESIDUAL), False
+        return excess_lot(row, survivors, excess), False
     return _lot(row, survivors.columns, survivors.z, noise.Stream.RESIDUAL), False
 
 

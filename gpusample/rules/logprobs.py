@@ -35,7 +35,7 @@ def _raw_total(scores: Floats) -> Floats:
     return exact.from_fixed(exact.fixed(sums * exact.short_exp(maxima - maxima.max())).sum())
 
 
-def _logprobs(z: Floats, total: Floats) -> Floats:
+def logprobs_of(z: Floats, total: Floats) -> Floats:
     return np.where(z <= -LARGEST_SCORE, F(-np.inf), saturate(z - exact.log(total)))
 
 
@@ -43,7 +43,7 @@ def report(row: Row, survivors: Survivors, token: int, count: int) -> Report:
     column, asked = token - row.vocab_start, row.columns(row.settings.logprob_token_ids)
     if row.settings.logprobs_mode == "processed":
         ahead = int(np.argmax(survivors.columns == column))
-        logprobs = _logprobs(survivors.z, survivors.total)
+        logprobs = logprobs_of(survivors.z, survivors.total)
         by_column = np.full(len(row.logits) * bool(len(asked)), -np.inf, F)
         if len(asked):
             by_column[survivors.columns] = logprobs
@@ -56,7 +56,7 @@ def report(row: Row, survivors: Survivors, token: int, count: int) -> Report:
     )
     top = exact.rank_order(scores, max(count, 1))[: max(count, 1)]
     shown = np.concatenate([top, [column], asked])
-    logprobs = _logprobs(Survivors(shown, scores[shown]).z, _raw_total(scores))
+    logprobs = logprobs_of(Survivors(shown, scores[shown]).z, _raw_total(scores))
     logprobs[scores[shown] == -HUGE] = -np.inf
     rank = -1 if scores[column] == -HUGE else ahead + 1  # only a forced token can be without one
     listed = top[:count] + row.vocab_start

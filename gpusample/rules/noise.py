@@ -20,6 +20,7 @@ class Stream(IntEnum):
     XTC = 1
     ACCEPT = 2
     RESIDUAL = 3
+    BLOCK = 4
 
 
 def philox(counter: tuple[Any, Any, Any, Any], seed: Any) -> tuple[Any, Any, Any, Any]:

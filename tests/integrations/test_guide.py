@@ -18,9 +18,11 @@ PAGES = [
     "docs/explain.md",
     "docs/hub.md",
     "docs/settings.md",
+    "docs/speculation.md",
     "docs/stages.md",
     "docs/own-stages.md",
     "docs/text.md",
+    "docs/training.md",
     "docs/transformers.md",
 ]
 SUPPLIED = ["forward", "tokenizer"]
