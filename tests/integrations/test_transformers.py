@@ -218,6 +218,18 @@ def test_drafts_change_nothing_but_the_number_of_passes(drafter, window):
     assert passes.count(1) < passes.count(0) == 40
 
 
+def test_prompt_lookup_verifies_what_the_sampler_drafts(tiny, monkeypatch):
+    drafted, verified, draft, verify = [], [], gs.Sampler.draft, gs.Sampler.verify
+    monkeypatch.setattr(gs.Sampler, "draft", lambda *a, **k: drafted.append(draft(*a, **k)) or drafted[-1])
+    monkeypatch.setattr(gs.Sampler, "verify", lambda *a: verified.append(a[3][0].tolist()) or verify(*a))
+    params = gs.SamplingParams(forced_ids=dict(enumerate([20, 21, 22] * 4)))
+    generate(tiny, params, torch.tensor([[20, 21, 22, 5]]), max_new_tokens=12, prompt_lookup_num_tokens=2)
+    assert verified[:3] == [[], [21, 22], [21, 22]]
+    assert [each[0].tolist() for each in drafted[:2]] == verified[1:3]
+    with pytest.raises(gs.ParameterError, match="prompt_lookup_num_tokens"):
+        generate(tiny, params, torch.tensor([[5]]), max_new_tokens=2, prompt_lookup_num_tokens=0)
+
+
 def test_a_criterion_ends_a_run_of_kept_drafts_where_it_ends_plain_decoding(tiny):
     def at_eight(input_ids, scores):
         return torch.tensor([input_ids.shape[1] == 8])

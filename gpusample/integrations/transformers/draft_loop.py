@@ -1,4 +1,4 @@
-"""Assisted decoding and prompt lookup. transformers makes the drafts, and `Sampler.verify` tests them."""
+"""Assisted decoding and prompt lookup. An assistant or `Sampler.draft` proposes, and `verify` tests."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...errors import ParameterError
+from ...inputs import values
 from ...limits import MAX_DRAFT
 from .job import Job
 from .rows import Rows
@@ -33,7 +34,17 @@ def _check(job: Job, setting: str, arguments: dict[str, Any]) -> None:
     job.model._validate_generation_mode(mode, job.config, given)
 
 
-def _drafter(job: Job, setting: str, arguments: dict[str, Any], ids: Any, inputs_tensor: Any) -> Any:
+def _looked_up(job: Job, rows: Rows | None, ids: Any) -> Any:
+    """Nothing before the first pass, since only that shows how wide a sampler must be."""
+    name = "prompt_lookup_num_tokens"
+    count = min(values.integer(name, getattr(job.config, name), 1), MAX_DRAFT)
+    if rows is None:
+        return ids[:, :0]
+    found = torch.as_tensor(rows.sampler.draft(rows.sequences, count, min_match=1)).to(ids)
+    return found[:, found[0] >= 0]
+
+
+def _assistant(job: Job, setting: str, arguments: dict[str, Any], ids: Any, inputs_tensor: Any) -> Any:
     drafter = job.model._get_candidate_generator(
         generation_config=job.config,
         input_ids=ids,
@@ -54,14 +65,19 @@ def _drafter(job: Job, setting: str, arguments: dict[str, Any], ids: Any, inputs
 def run(job: Job, setting: str, arguments: dict[str, Any], inputs_tensor: Any) -> Any:
     _check(job, setting, arguments)
     model, ids, cache = job.model, job.input_ids, job.model_kwargs[job.cache_name or ""]
-    drafter = _drafter(job, setting, arguments, ids, inputs_tensor)
+    assistant = (
+        _assistant(job, setting, arguments, ids, inputs_tensor) if setting == "assistant_model" else None
+    )
     cache.activate_past_recording()  # or a sliding window could not be cropped
     outputs: Any = {}
     rows = transcript = None
     with ExitStack() as cleanup:
         while True:
             room = min(MAX_DRAFT, job.most_tokens - (ids.shape[1] - job.input_ids.shape[1]) - 1)
-            drafts = drafter.get_candidates(ids)[0].to(ids.device)[:, ids.shape[1] :][:, :room]
+            if assistant:
+                drafts = assistant.get_candidates(ids)[0].to(ids.device)[:, ids.shape[1] :][:, :room]
+            else:
+                drafts = _looked_up(job, rows, ids)[:, :room]
             count, drafted = drafts.shape[1], torch.cat([ids, drafts], dim=1)
             given = job.extended(outputs, count)
             if "logits_to_keep" in given:
@@ -89,4 +105,5 @@ def run(job: Job, setting: str, arguments: dict[str, Any], inputs_tensor: Any) -
                     return transcript.output()
             cache.crop(len(kept) - 1 - count)
             ids, job.model_kwargs = transcript.ids(), job.extended(outputs, len(kept))
-            drafter.update_candidate_strategy(ids, logits, len(kept) - 1)
+            if assistant:
+                assistant.update_candidate_strategy(ids, logits, len(kept) - 1)
