@@ -16,6 +16,7 @@ from .workloads import (
     ROWS,
     RULES,
     SCRATCH,
+    SPECULATION,
     SPOT_VOCABULARIES,
     UNBOUNDED,
     VERIFY,
@@ -50,6 +51,7 @@ class Selection:
         pair, gpus = ("chat", "nucleus"), ("cuda", "vulkan")
         if name == "real":
             yield from self._cross("gpu", ["cuda"], (*BASIC, *FEATURES, "mixed", *VERIFY, *UNBOUNDED))
+            yield from self._cross("gpu", ["cuda"], SPECULATION, rows=[1, 8])
             yield from self._cross("gpu", ["vulkan"], (*BASIC, *FEATURES, "mixed"))
         elif name == "rules":
             yield from self._cross("gpu", ["cuda"], RULES, dtypes=["float32"])

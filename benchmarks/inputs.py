@@ -24,6 +24,7 @@ class Arguments(NamedTuple):
     mask: Any = None
     drafts: Any = None
     draft_probs: Any = None
+    parents: Any = None
 
 
 def home() -> str:
@@ -71,14 +72,18 @@ def _masks(rows: int, vocab: int) -> torch.Tensor:
 def argument_sets(cell: Cell) -> list[Arguments]:
     sets = logit_sets(cell.logit_rows, cell.dtype, cell.inputs, cell.vocab)
     if cell.spec.drafts:
-        return [_with_drafts(logits.view(cell.rows, -1, cell.vocab)) for logits in sets]
+        return [_with_drafts(logits.view(cell.rows, -1, cell.vocab), cell.spec.tree) for logits in sets]
     mask = _masks(cell.rows, cell.vocab) if cell.spec.masked else None
     return [Arguments(logits, mask) for logits in sets]
 
 
-def _with_drafts(logits: torch.Tensor) -> Arguments:
+def _with_drafts(logits: torch.Tensor, tree: bool) -> Arguments:
     drafted = logits[:, :-1].float()
-    return Arguments(logits, drafts=drafted.argmax(-1).int(), draft_probs=drafted.softmax(-1))
+    drafts = drafted.argmax(-1).int()
+    if not tree:
+        return Arguments(logits, drafts=drafts, draft_probs=drafted.softmax(-1))
+    parents = torch.arange(drafts.shape[1], device=drafts.device) // 2 - 1
+    return Arguments(logits, drafts=drafts[:, parents + 1], parents=parents.repeat(len(logits), 1))
 
 
 @cache

@@ -49,7 +49,14 @@ class Rig:
         if not self.spec.drafts:
             return self.sampler.step(arguments.logits, self.members, mask=arguments.mask)
         draft_probs = arguments.draft_probs if self.spec.draft_probs else None
-        return self.sampler.verify(arguments.logits, self.members, arguments.drafts, draft_probs=draft_probs)
+        return self.sampler.verify(
+            arguments.logits,
+            self.members,
+            arguments.drafts,
+            draft_probs=draft_probs,
+            parents=arguments.parents,
+            method=self.spec.method,
+        )
 
     def rewind(self, counts: Any) -> None:
         self.sampler.rewind(self.members, counts)

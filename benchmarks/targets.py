@@ -26,6 +26,7 @@ _OVER_OURS = {
     "logprobs": (2, 0, "chat"),
     "llama.cpp": (2, 0, "chat"),
     "verify": (1.3, 2, "a step of as many logit rows"),
+    "tree": (1.3, 2, "a step of as many logit rows"),
     "verify-probs": (1.3, 2, "a step of as many logit rows"),
     **{
         name: (1.5, 0, "chat") for name in RULES if name not in ("dry", "raw-logprobs")

@@ -24,6 +24,8 @@ class Workload:
     masked: bool = False
     drafts: int = 0
     draft_probs: bool = False
+    method: str = "token"
+    tree: bool = False
 
 
 _CHAT = SamplingParams(temperature=0.7, top_k=50, top_p=0.9)
@@ -112,6 +114,10 @@ WORKLOADS = {
     "k5000": Workload("top-k 5000, top-p 0.95", (_WIDE.replace(top_k=5000),)),
     "verify": Workload("`verify` of 4 drafts under chat", (_CHAT,), drafts=4),
     "verify-probs": Workload("verify, with `draft_probs`", (_CHAT,), drafts=4, draft_probs=True),
+    "block": Workload(
+        'verify-probs, with `method="block"`', (_CHAT,), drafts=4, draft_probs=True, method="block"
+    ),
+    "tree": Workload("`verify` of a binary tree of 16 drafts under chat", (_CHAT,), drafts=16, tree=True),
     "chat-select": Workload('chat with `plan="select"`', (_CHAT,), plan="select"),
     "k256-select": Workload("chat-select with top-k 256", (_CHAT.replace(top_k=256),), plan="select"),
     **_RULES,
@@ -122,6 +128,7 @@ BASIC = (*MIXED, "plain", "greedy", "sort")
 FEATURES = ("penalties", "logprobs", "llama.cpp")
 UNBOUNDED = ("sigma", "typical", "k5000")  # no target: they pass over the whole row
 VERIFY = ("verify", "verify-probs")
+SPECULATION = ("block", "tree")  # no peer is timed
 SCRATCH = ("chat-select", "k256-select")
 
 
@@ -148,7 +155,7 @@ class Cell(NamedTuple):
         """Our own cells, by whose time this one's target is set."""
         if self.workload == "mixed":
             return [self._replace(workload=name) for name in MIXED]
-        if self.workload in FEATURES + VERIFY + RULES or self.inputs == "equal":
+        if self.workload in FEATURES + VERIFY + SPECULATION + RULES or self.inputs == "equal":
             return [self._replace(workload="chat", rows=self.logit_rows, inputs="real")]
         return []
 

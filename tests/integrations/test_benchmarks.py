@@ -13,7 +13,7 @@ import gpusample as gs
 torch = pytest.importorskip("torch")
 pytest.importorskip("matplotlib")
 
-from benchmarks import cuda, graphs, inputs, peers, report, run, runtimes, server_step, vulkan  # noqa: E402
+from benchmarks import cuda, graphs, inputs, peers, report, run, runtimes, score, server_step, vulkan  # noqa: E402
 from benchmarks.__main__ import main  # noqa: E402
 from benchmarks.engines import transformers as transformers_engine  # noqa: E402
 from benchmarks.grid import Selection  # noqa: E402
@@ -168,6 +168,13 @@ def test_generate_is_timed_both_ways():
     assert stock.startswith("| transformers | 2 | ")
     assert eager.startswith("| `patch`, with `graph=False` | 2 | ")
     assert "generate" not in vars(model)
+
+
+def test_score_is_checked_against_the_sort_and_timed(monkeypatch):
+    assert score.line(4, "float32", SMALL).startswith("| float32 | 4 | ")
+    monkeypatch.setattr(score, "ours", lambda logits, tokens: (logits.log_softmax(-1).amax(-1) - 0.1, None))
+    with pytest.raises(WrongTokensError):
+        score.line(4, "float32", SMALL)
 
 
 def test_borrowed_peers_are_labelled(tmp_path):

@@ -110,15 +110,17 @@ def test_modules_with_execution_modes_are_valid(name):
     assert "SignedZeroInfNanPreserve 32" in text
 
 
+WITHOUT_COLLECTIVES = {"copy", "expand", "prepare", "sort_tiles", "lengths", "recount", "rewind"}
+WITHOUT_COLLECTIVES |= {"branch", "commit", "impose", "kept"}
+
+
 @pytest.mark.skipif(not shutil.which("spirv-dis"), reason="needs spirv-tools")
 @pytest.mark.parametrize("name", MODULES)
 def test_subgroups_only_shuffle(name):
     """NVIDIA's driver miscompiles subgroup arithmetic, which lavapipe cannot show."""
     operations = set(re.findall(r"OpGroupNonUniform(\w+)", disassembled((SHADERS / name).read_bytes())))
     assert operations <= {"Shuffle", "ShuffleXor"}
-    assert operations or name.startswith(
-        ("copy", "expand", "prepare", "sort_tiles", "lengths", "recount", "rewind")
-    )
+    assert bool(operations) != (name.partition(".")[0] in WITHOUT_COLLECTIVES)
 
 
 @pytest.mark.long
