@@ -173,6 +173,8 @@ def unseeded():
         copies = [whole.restore(each.snapshot()) for each in sequences]
         shard = logits[:, own_columns(WIDTH)]
         assert np.array_equal(sampler.probs(shard, sequences), whole.probs(logits, copies))
+        kept = sampler.step(shard, sequences, accept=False, return_kept=True).kept
+        assert np.array_equal(kept, whole.step(logits, copies, accept=False, return_kept=True).kept)
         tokens = sampler.step(shard, sequences).tokens
         assert isinstance(tokens, np.ndarray)
         assert tokens.tolist() == whole.step(logits, copies).tolist()

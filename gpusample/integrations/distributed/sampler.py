@@ -90,9 +90,10 @@ class ShardedSampler:
         unconditional: Any = None,
         accept: bool = True,
         return_probs: bool = False,
+        return_kept: bool = False,
     ) -> Result:
         """As `Sampler.step`. The arrays hold this rank's columns, and the result is that of the whole row."""
-        switches = {"accept": accept, "return_probs": return_probs}
+        switches = {"accept": accept, "return_probs": return_probs, "return_kept": return_kept}
         with self._team.lock:
             members, rows, needs, messages = self._share(logits, sequences, mask, unconditional, switches)
             if racing := [row for row, need in enumerate(needs) if need is Need.WINNERS]:
@@ -190,7 +191,8 @@ class ShardedSampler:
                 this.facts |= {name: values.switch(name, value) for name, value in switches.items()}
                 for name in ("mask", "unconditional", "logits"):
                     this.facts[name] = str(shard[name].dtype) if name in shard else None
-                needs = [need_of(each.params, switches["return_probs"]) for each in members]
+                shows_survivors = switches["return_probs"] or switches["return_kept"]
+                needs = [need_of(each.params, shows_survivors) for each in members]
                 width = shard["logits"].shape[1]
                 this.sent = Message((width, 0, 0))
                 if self._widths and self._widths[rank] == width:
@@ -210,6 +212,7 @@ class ShardedSampler:
         return chosen
 
     def _survivors(self, rows: Rows, scouts: list[Any]) -> torch.Tensor:
+        """Not `return_kept`, which leaves out those of probability 0. Processed logprobs list them."""
         runtime, given = self._sampler._runtime, rows.arrays
         logits = read_floats("logits", given["logits"])
         call = draw_call(logits, len(scouts), logits.width, given.get("mask"), given.get("unconditional"))
