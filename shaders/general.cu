@@ -314,6 +314,8 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define JUST_BELOW 9.999995e-01f
 #define NAN_BITS 0x7fc00000u
 #define DRAFT_PASSED INFINITE_KEY  // above every other value
+#define PART_WORDS 12u
+#define LONG_PASS 2048u
 
 // Words that only the host writes: in memory, or else in the launch itself.
 struct Table { const uint* memory; uint words[64]; };
@@ -326,7 +328,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, turn, first_row, status_at, token_counts_at, chunks, chunk_shift, most_singles, scratch_stride, nans_at, raw_at, matches_at; };
+struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, turn, first_row, status_at, token_counts_at, chunks, chunk_shift, most_singles, scratch_stride, nans_at, raw_at, matches_at, parts_at, parts, splits_done; };
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];
@@ -1326,11 +1328,11 @@ DEVICE uint bin_of(float distance) {
 
 DEVICE uint bin_below(uint best, uint key) { return bin_of(sub(score_of(best), score_of(key))); }
 
+// Every distance in this bin is less, unless it is the last.
+DEVICE float bin_end(uint bin) { return sub(uintBitsToFloat(floatBitsToUint(1.0f) + ((bin + 1u) << bin_shift())), 1.0f); }
+
 // A key that everything down to this bin reaches.
-DEVICE uint bound_below(uint best, uint bin) {
-    float edge = sub(uintBitsToFloat(floatBitsToUint(1.0f) + ((bin + 1u) << bin_shift())), 1.0f);
-    return bin + 1u == WORKGROUP_SIZE ? LOWEST_KEY : ordered(sub(score_of(best), edge)) - 2u;
-}
+DEVICE uint bound_below(uint best, uint bin) { return bin + 1u == WORKGROUP_SIZE ? LOWEST_KEY : ordered(sub(score_of(best), bin_end(bin))) - 2u; }
 
 struct Lot { uint word[CHUNKS_AT_ONCE]; };
 
@@ -2165,14 +2167,15 @@ DEVICE void conclude(Row row, bool has_nan, Stage stage, Winner winner) {
 }
 
 // `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
-struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing; };
+// `long_passes` have been split so far.
+struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; uint long_passes; Listing listing; };
 
 DEVICE Source source_of(bool raw, uint chunk_count, Listing listing) {
     Source source;
     source.raw = raw;
     source.maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
     source.chunk_count = chunk_count;
-    source.too_many = 0u;
+    source.too_many = source.long_passes = 0u;
     source.listing = listing;
     return source;
 }
@@ -2190,14 +2193,17 @@ DEVICE Sweep plan_sweep(INOUT(Source) source, Span span) {
 }
 
 // A collective: a key that the stage's cut does not go past, since the chunks' best tokens alone reach it there. The first
-// bin is for ties with the best.
+// bin is for ties with the best. For a cut by nearness it is such a nearness.
 DEVICE uint bound_for_cut(Source source, Stage stage) {
     uint best = stage.kept.best, most = min(best, stage.kept.span.first.y - 1u);  // a tie with the first may be gone
+    bool by_nearness = stage.cut.order == BY_NEARNESS;
     ROLLED for (uint chunk = thread_id(); chunk < source.chunk_count; chunk += WORKGROUP_SIZE) {
-        uint key = scratch[source.maxima + chunk];
-        if (key - 1u < most) histogram_add(max(bin_below(best, key), uint(key != best)), weight_of(stage, key));
+        uint key = scratch[source.maxima + chunk], bin = max(bin_below(best, key), uint(key != best));
+        if (by_nearness) bin = bin_of(uintBitsToFloat(~nearness_of(z_of(stage.kept, key), stage.centre)));
+        if (key - 1u < most && (!by_nearness || key > stage.kept.span.last.y)) histogram_add(bin, weight_of(stage, key));
     }
     Crossing crossing = histogram_crossing(stage.cut.target);
+    if (by_nearness) return crossing.found && crossing.bin + 1u != WORKGROUP_SIZE ? ~floatBitsToUint(bin_end(crossing.bin)) : SIGN;
     return !crossing.found ? LOWEST_KEY : crossing.bin == 0u ? best : bound_below(best, crossing.bin);
 }
 
@@ -2257,9 +2263,51 @@ DEVICE void visit_members(Row row, Stage stage, INOUT(Pass) pass, Pack pack, uin
     }
 }
 
+DEVICE uint part_quad(uint split, uint part) { return scratch_at() + parts_at + (split * parts + part) * PART_WORDS >> 2; }
+
+// By one thread, once the workgroup has added up or compared its own.
+DEVICE void store_part(Pass pass) {
+    uint at = part_quad(splits_done, group_x());
+    Totals totals = pass.totals;
+    scratch_quads[at] = uvec4(totals.count, pass.leader.value, pass.leader.rank.x, pass.leader.rank.y);
+    scratch_quads[at + 1u] = uvec4(totals.mass.x, totals.mass.y, totals.depth.x, totals.depth.y);
+    scratch_quads[at + 2u] = uvec4(totals.squares.x, totals.squares.y, totals.ends.x, totals.ends.y);
+}
+
+// Thread i takes part i, as if it had visited those tokens.
+DEVICE void load_parts(INOUT(Pass) pass, uint split) {
+    if (thread_id() >= parts) return;
+    uint at = part_quad(split, thread_id());
+    uvec4 first = scratch_quads[at], second = scratch_quads[at + 1u], third = scratch_quads[at + 2u];
+    pass.leader = winner_of(first.y, uvec2(first.z, first.w));
+    pass.totals.count = first.x;
+    pass.totals.mass = uvec2(second.x, second.y);
+    pass.totals.depth = uvec2(second.z, second.w);
+    pass.totals.squares = uvec2(third.x, third.y);
+    pass.totals.ends = uvec2(third.z, third.w);
+}
+
+DEVICE bool is_splitting() { return groups_x() != 1u; }
+
+DEVICE bool holds_part(Source source) { return source.long_passes > splits_done; }
+
+// What is left of a sweep for this workgroup. A list's order differs between workgroups, so they split the row itself.
+DEVICE Sweep own_sweep(INOUT(Source) source, INOUT(Pass) pass, Sweep packs) {
+    bool stored = source.long_passes < splits_done;
+    if (pass.asks == ASK_CUT || packs.end - packs.begin <= LONG_PASS || !(stored || is_splitting())) return packs;
+    if (stored) load_parts(pass, source.long_passes);
+    source.long_passes++;
+    uint all = (vocab + PACK - 1u) / PACK, each = either(stored, 0u, (all + parts - 1u) / parts);
+    packs.listed = packs.has_singles = false;
+    packs.begin = min(group_x() * each, all);
+    packs.end = min(packs.begin + each, all);
+    return packs;
+}
+
 // A collective.
 DEVICE void run_pass(Row row, INOUT(Source) source, Stage stage, INOUT(Pass) pass) {
     Sweep packs = plan_sweep(source, pass.span);
+    packs = own_sweep(source, pass, packs);
     ROLLED for (uint first = packs.begin; first < packs.end; first += WORKGROUP_SIZE) {
         if (first + thread_id() < packs.end) {
             Pack pack = read_pack(row, packs, first + thread_id());
@@ -2271,8 +2319,8 @@ DEVICE void run_pass(Row row, INOUT(Source) source, Stage stage, INOUT(Pass) pas
 }
 
 // A cut by nearness is all that a sorted source leaves to radix selection.
-DEVICE Span places_of(Stage stage, Span span) {
-    Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(SIGN, 0u));
+DEVICE Span places_of(Stage stage, Span span, uint least_nearness) {
+    Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(least_nearness, 0u));
     if (stage.cut.order == BY_RANK) range = span_of(span.first, uvec2(max(span.last.x, ~(vocab - 1u)), span.last.y));
     if (stage.cut.order == BY_SCORE) range = span_of(uvec2(span.first.y, 0u), uvec2(span.last.y, 0u));
     return range;
@@ -2327,14 +2375,16 @@ DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint ste
     pass.span.first = first_rank(stage.kept);
     pass.leader = no_winner();
     pass.inverse_total = pass.asks == DRAWS ? inverse_total_for(stage) : 0.0f;
-    if (pass.asks == ASK_CUT && stage.cut.order != BY_NEARNESS) {
-        pass.span.last = wide_max(pass.span.last, down_to(bound_for_cut(source, stage)));
+    uint least_nearness = SIGN;
+    if (pass.asks == ASK_CUT) {
+        uint bound = bound_for_cut(source, stage);
+        if (stage.cut.order == BY_NEARNESS) least_nearness = bound; else pass.span.last = wide_max(pass.span.last, down_to(bound));
         if (stage.cut.order == BY_SCORE && pass.span.last.y == stage.kept.best) {
             propose_rank(stage, step, pass.span.last);
             return pass.leader;
         }
     }
-    pass.selecting.range = places_of(stage, pass.span);
+    pass.selecting.range = places_of(stage, pass.span, least_nearness);
     bool again = true;
     ROLLED while (again) {
         begin_round(pass, stage);
@@ -2352,6 +2402,11 @@ DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint ste
             if (!again) propose(stage, step, pass.selecting.range.last);
         } else {
             add_up(pass.totals, pass.asks);
+        }
+        if (holds_part(source)) {
+            if (thread_id() == 0u) store_part(pass);
+            stage.kept.best = 0u;  // no step follows
+            again = false;
         }
     }
     pass.totals.mass = either_wide((pass.asks & (ASK_CUT | DRAWS)) != 0u, stage.totals.mass, pass.totals.mass);
@@ -2432,7 +2487,7 @@ DEVICE void run() {
         first_step -= 2u;
     }
     Winner winner = run_steps(row, source, stage, first_step);
-    if (thread_id() == 0u) conclude(row, prepared.has_nan, stage, winner);
+    if (thread_id() == 0u && !is_splitting()) conclude(row, prepared.has_nan, stage, winner);
 }
 };
 

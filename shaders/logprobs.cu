@@ -1170,11 +1170,11 @@ DEVICE uint bin_of(float distance) {
 
 DEVICE uint bin_below(uint best, uint key) { return bin_of(sub(score_of(best), score_of(key))); }
 
+// Every distance in this bin is less, unless it is the last.
+DEVICE float bin_end(uint bin) { return sub(uintBitsToFloat(floatBitsToUint(1.0f) + ((bin + 1u) << bin_shift())), 1.0f); }
+
 // A key that everything down to this bin reaches.
-DEVICE uint bound_below(uint best, uint bin) {
-    float edge = sub(uintBitsToFloat(floatBitsToUint(1.0f) + ((bin + 1u) << bin_shift())), 1.0f);
-    return bin + 1u == WORKGROUP_SIZE ? LOWEST_KEY : ordered(sub(score_of(best), edge)) - 2u;
-}
+DEVICE uint bound_below(uint best, uint bin) { return bin + 1u == WORKGROUP_SIZE ? LOWEST_KEY : ordered(sub(score_of(best), bin_end(bin))) - 2u; }
 
 struct Lot { uint word[CHUNKS_AT_ONCE]; };
 
@@ -1614,14 +1614,15 @@ DEVICE void add_to_bins(INOUT(Pass) pass, Stage stage, bool by_rank, uvec2 rank,
 }
 
 // `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
-struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing; };
+// `long_passes` have been split so far.
+struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; uint long_passes; Listing listing; };
 
 DEVICE Source source_of(bool raw, uint chunk_count, Listing listing) {
     Source source;
     source.raw = raw;
     source.maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
     source.chunk_count = chunk_count;
-    source.too_many = 0u;
+    source.too_many = source.long_passes = 0u;
     source.listing = listing;
     return source;
 }
@@ -1646,8 +1647,8 @@ DEVICE Sweep plan_sweep(INOUT(Source) source, Span span) {
 }
 
 // A cut by nearness is all that a sorted source leaves to radix selection.
-DEVICE Span places_of(Stage stage, Span span) {
-    Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(SIGN, 0u));
+DEVICE Span places_of(Stage stage, Span span, uint least_nearness) {
+    Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(least_nearness, 0u));
     if (stage.cut.order == BY_RANK) range = span_of(span.first, uvec2(max(span.last.x, ~(vocab - 1u)), span.last.y));
     if (stage.cut.order == BY_SCORE) range = span_of(uvec2(span.first.y, 0u), uvec2(span.last.y, 0u));
     return range;
@@ -1699,7 +1700,7 @@ DEVICE uint gather_first(Row row, INOUT(Source) source, Survivors kept, Span spa
     Stage stage = first_stage(kept);
     stage.cut = cut_at_count(BY_RANK, wanted);
     Pass pass;
-    pass.selecting.range = places_of(stage, span);
+    pass.selecting.range = places_of(stage, span, SIGN);
     bool selecting = false;
     ROLLED while (true) {
         if (selecting) begin_round(pass, stage);

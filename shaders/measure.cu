@@ -1184,14 +1184,15 @@ DEVICE Stage first_stage(Survivors kept) {
 }
 
 // `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
-struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing; };
+// `long_passes` have been split so far.
+struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; uint long_passes; Listing listing; };
 
 DEVICE Source source_of(bool raw, uint chunk_count, Listing listing) {
     Source source;
     source.raw = raw;
     source.maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
     source.chunk_count = chunk_count;
-    source.too_many = 0u;
+    source.too_many = source.long_passes = 0u;
     source.listing = listing;
     return source;
 }

@@ -1673,8 +1673,8 @@ DEVICE void run_pass(Row row, INOUT(Source) source, Stage stage, INOUT(Pass) pas
 }
 
 // A cut by nearness is all that a sorted source leaves to radix selection.
-DEVICE Span places_of(Stage stage, Span span) {
-    Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(SIGN, 0u));
+DEVICE Span places_of(Stage stage, Span span, uint least_nearness) {
+    Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(least_nearness, 0u));
     return range;
 }
 
@@ -1724,11 +1724,12 @@ DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint ste
     pass.span.first = first_rank(stage.kept);
     pass.leader = no_winner();
     pass.inverse_total = pass.asks == DRAWS ? inverse_total_for(stage) : 0.0f;
+    uint least_nearness = SIGN;
     if (pass.asks == ASK_CUT && stage.cut.order != BY_NEARNESS) {
         propose_rank(stage, step, workgroup_scan_to_cut(stage, source.count));
         return pass.leader;
     }
-    pass.selecting.range = places_of(stage, pass.span);
+    pass.selecting.range = places_of(stage, pass.span, least_nearness);
     bool again = true;
     ROLLED while (again) {
         begin_round(pass, stage);

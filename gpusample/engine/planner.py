@@ -12,7 +12,7 @@ from ..layout import scratch
 from ..layout.arguments import ONE_TYPE, SLOTS, Option
 from ..layout.needs import AMENDING, BOUNDED, COUNTED, PENALTIES, RESCORING, RUNNING, SEARCHES, Needs, Route
 from ..layout.results import Fields
-from ..layout.scratch import FEW_CANDIDATES, PACK, PREPARE_WORKGROUP, SEARCHED_AT_ONCE
+from ..layout.scratch import FEW_CANDIDATES, LONG_PASS, PACK, PREPARE_WORKGROUP, SEARCHED_AT_ONCE
 from ..layout.sizes import round_up
 from ..limits import MAX_DRAFT
 from .variants import Variants
@@ -21,6 +21,8 @@ _BUSY_THREADS = 1 << 16  # enough of prepare's threads to fill a large GPU
 _MOST_CHUNKS = 8192  # more would slow the draw down
 _FEW_ROWS = 32
 _MOST_SURVEYS = 64  # more would only queue behind the rows
+_SPLITTING_GROUPS = 512  # in one launch: two waves on a large GPU
+_FEWEST_PARTS, _MOST_PARTS = 4, 32
 _MOST_SINGLES = 1 << 14
 _SPARE_SINGLES = 512  # for biases and stop tokens
 _SCORING_ALONE = ("prepare", "sort_tiles", "logprobs", "kept")  # only rules or a race show them the history
@@ -131,6 +133,7 @@ class DrawPlan:
         )
         shift = self._chunk_shift(draws)
         plain = not (self._rules or self._raw or self._race or self._sort)
+        parts = self._parts(draws)
         self._contents = scratch.Contents(
             chunk_shift=shift,
             most_singles=round_up(singles, PREPARE_WORKGROUP)
@@ -144,6 +147,8 @@ class DrawPlan:
             most_matches=min(size, self._searched + needs.bad_words + 2 * MAX_DRAFT) if searches else 0,
             sorted_ranks=round_up(size, planner.variants.tile) * self._sort,
             tree=self._tree,
+            splits=needs.long_passes if parts > 1 else 0,
+            parts=parts,
         )
         self._scratch = scratch.lay_out(size, self._contents)
         self.row_words = self._scratch["scratch_stride"] * call.positions  # of scratch, per sequence
@@ -157,6 +162,18 @@ class DrawPlan:
             min(rows.needs.candidates, planner.vocabulary.size) > planner.variants.most_candidates * 3 // 4
         )
         return overflows and rows.total <= _FEW_ROWS and self._call.positions == 1 and not frugal
+
+    def _parts(self, draws: int) -> int:
+        """How many workgroups split a row's long passes. Many rows fill the device without that."""
+        needs, planner = self._needs, self._planner
+        packs = planner.vocabulary.size // PACK
+        general = Route.GENERAL in needs.routes or (Route.RACE in needs.routes and not self._race)
+        in_turns = needs.rare & RUNNING and self._call.positions > 1
+        if self._sort or in_turns or not general or packs <= LONG_PASS:
+            return 1
+        most = _FEWEST_PARTS if planner.device.info.kind == "software" else _MOST_PARTS
+        parts = min(most, _SPLITTING_GROUPS // draws, packs * _FEWEST_PARTS // LONG_PASS)
+        return parts if parts >= _FEWEST_PARTS else 1
 
     def _chunk_shift(self, draws: int) -> int:
         """Small chunks give prepare more threads and the draw tighter bounds; large ones, less traffic."""
@@ -259,7 +276,7 @@ class DrawPlan:
                 scalars |= {"sorted_at": scalars["merged_at"], "merged_at": scalars["sorted_at"]}
                 run_length *= 2
 
-        shortcuts = self._shortcuts()
+        shortcuts, splits = self._shortcuts(), self._contents.splits
         two = Option.TWO_SHORTCUTS * (len(shortcuts) == 2)
         logprobs = kernel("logprobs") if processed else variants.smallest("logprobs", set())
         # A running value depends on the draw before it, so such rows take their positions in turn.
@@ -267,12 +284,20 @@ class DrawPlan:
             scalars["turn"] = turn
             for place, name in enumerate(name for name in shortcuts if not (turn and name == "race")):
                 add(kernel(name), 1, two | Option.BESIDE * place)
-            if not shortcuts:
-                add(variants.alone(kernel("general")), 1, Option.EVERY_ROW)
+            for split in range(splits):
+                add(
+                    kernel("general"),
+                    self._contents.parts,
+                    Option.EVERY_ROW * (not shortcuts),
+                    splits_done=split,
+                )
+            if not shortcuts:  # which passes are long depends on the workgroup's size
+                last = kernel("general") if splits else variants.alone(kernel("general"))
+                add(last, 1, Option.EVERY_ROW, splits_done=splits)
             if self._contents.survey and not turn:
                 add(logprobs, 1, Option.SURVEY_ONLY | Option.BESIDE)
             if shortcuts:  # commit and amend could not run twice
-                add(kernel("general"), on_demand=publishes and not amends)
+                add(kernel("general"), on_demand=publishes and not (amends or splits), splits_done=splits)
             if amends:
                 add(kernel("amend"), 1, Option.PUBLISH * publishes)
             if self._imposes:

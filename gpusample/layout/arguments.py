@@ -40,7 +40,9 @@ SCALARS = (
     *("kept_counts_at", "entropy_at", "path_at", "expanded_stride", "kept_at"),
     # Scratch, within one row's share
     *("chunks", "chunk_shift", "most_singles", "scratch_stride"),
-    *("nans_at", "raw_at", "matches_at", "sorted_at", "merged_at"),
+    *("nans_at", "raw_at", "matches_at", "sorted_at", "merged_at", "parts_at"),
+    "parts",  # of a pass that workgroups split
+    "splits_done",  # by earlier launches
     "run_length",  # of a merge; for the draw, of a tile
 )
 

@@ -13,7 +13,7 @@ from ..rules.filters import min_p, top_p
 from ..rules.recipe import recipe_of
 from ..rules.running import RUNNING_RULES
 from ..rules.settings import Settings
-from ..rules.stages import FIRST
+from ..rules.stages import FIRST, Ask
 from .scratch import FEW_CANDIDATES
 from .steps import usual_stages
 
@@ -28,6 +28,8 @@ RUNNING = frozenset(rule.name for rule in RUNNING_RULES)
 MOST_CANDIDATES = 2048  # that fit in shared memory, on any device
 _LEAST_BAD_WORDS = 1024  # a batch that allows any has room for this many
 _MOST_KINDS = 1024
+_MOST_LONG_PASSES = 4
+_PRUNED = Ask.CUT | Ask.PROPOSED | Ask.NEAR
 
 
 class Route(IntEnum):
@@ -55,6 +57,7 @@ class Needs:
     bad_words: int
     rare: frozenset[str]  # the fields in use that need kernels or variants of their own
     id_n: int  # logprob_token_ids
+    long_passes: int  # about how many totals and draws the general kernel would take over the whole row
 
 
 _needs = lru_cache(maxsize=_MOST_KINDS)(Needs)
@@ -82,20 +85,32 @@ def _route(settings: Settings) -> Route:
     return Route.RACE if races else Route.GENERAL
 
 
+def _long_passes(settings: Settings, route: Route) -> int:
+    if route in BOUNDED:
+        return 0
+    recipe, passes = recipe_of(settings), 0
+    for stage in recipe.stages:
+        passes += sum(bool(step.asks) and not step.asks & _PRUNED for step in stage.steps)
+        if not (stage.keeps_most or (stage.at_most and stage.at_most(recipe.operands) > MOST_CANDIDATES)):
+            return min(passes, _MOST_LONG_PASSES)
+    return min(passes + 1, _MOST_LONG_PASSES)  # the draw
+
+
 def _derive(settings: Settings) -> Needs:
-    recipe, words = recipe_of(settings), len(settings.bad_words_ids)
+    recipe, words, route = recipe_of(settings), len(settings.bad_words_ids), _route(settings)
     counts = (
         stage.at_most(recipe.operands) for stage in recipe.stages if stage.at_most and stage is not FIRST
     )
     return _needs(
         scoring=recipe.scoring,
-        routes=frozenset([_route(settings)]),
+        routes=frozenset([route]),
         candidates=1 if recipe.stages == (FIRST,) else next(counts, 64),
         top_n=-1 if settings.logprobs is None else settings.logprobs,
         logprob_modes=_logprob_modes(settings),
         bad_words=words and max(words, _LEAST_BAD_WORDS),
         rare=recipe.rare,
         id_n=len(settings.logprob_token_ids),
+        long_passes=_long_passes(settings, route),
     )
 
 
@@ -114,6 +129,7 @@ def merged(distinct: frozenset[Needs]) -> Needs:
         bad_words=max((needs.bad_words for needs in distinct), default=0),
         rare=frozenset().union(*(needs.rare for needs in distinct)),
         id_n=max((needs.id_n for needs in distinct), default=0),
+        long_passes=max((needs.long_passes for needs in distinct), default=0),
     )
 
 

@@ -1,6 +1,6 @@
 """One row's share of the scratch memory.
 
-summary | each chunk's best key, and more about it | NaN flags | raw sums | matches | sorted rows | path
+summary | each chunk's best key, and more | NaN flags | raw sums | matches | sorted rows | parts | path
 """
 
 from enum import IntEnum, auto
@@ -16,6 +16,8 @@ SEARCHED_AT_ONCE = 32  # places of a history, by one thread
 MAXIMA_AT = 32  # each chunk's best key; then a race's bounds and masses, or the packs' best keys
 MATCHES_HEAD = 4  # words between the matches' bitmap and their table
 SURVEY_HEAD = 4  # words ahead of a survey's ranks
+PART_WORDS = 12  # one workgroup's share of a split pass
+LONG_PASS = 2048  # packs; a pass over more is worth splitting
 
 
 class Summary(IntEnum):
@@ -68,6 +70,8 @@ class Contents(NamedTuple):
     most_matches: int
     sorted_ranks: int
     tree: bool
+    splits: int  # passes that workgroups split
+    parts: int  # of each
 
 
 def lay_out(vocab_size: int, contents: Contents) -> dict[str, int]:
@@ -80,9 +84,11 @@ def lay_out(vocab_size: int, contents: Contents) -> dict[str, int]:
         "matches_at": matches if contents.most_matches else 0,
         "sorted_at": 2 * contents.sorted_ranks,
         "merged_at": 2 * contents.sorted_ranks,
+        "parts_at": contents.splits * contents.parts * PART_WORDS,
     }
     each = 5 if contents.pack_maxima else 3 if contents.race else 2 if contents.sorted_ranks else 1
     scalars = {"chunks": chunks, "chunk_shift": contents.chunk_shift, "most_singles": contents.most_singles}
+    scalars["parts"] = contents.parts
     end = MAXIMA_AT + (chunks + contents.most_singles) * each
     for name, size in sizes.items():
         scalars[name], end = end, end + round_up(size, 4)

@@ -12,6 +12,7 @@ from . import (
     scores,
     shapes,
     speculation,
+    splitting,
     steering,
     training,
     variants,
@@ -31,6 +32,7 @@ _MODULES = (
     own_stages,
     speculation,
     training,
+    splitting,
 )
 CASES: dict[str, Case] = {
     f"{module.__name__.rpartition('.')[2]}/{name}": case

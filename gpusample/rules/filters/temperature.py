@@ -35,11 +35,12 @@ def _from_entropy(survivors: Survivors, row: Row) -> Survivors:
     return replace(survivors, scale=exact.reciprocal(chosen), temperature=chosen)
 
 
-FIXED = Stage("temperature", _fixed, (Step("temperature_set"),))
+FIXED = Stage("temperature", _fixed, (Step("temperature_set"),), keeps_most=True)
 DYNAMIC = Stage(
     "dynatemp",
     _from_entropy,
     (Step(asks=Ask.COUNT | Ask.MASS | Ask.DEPTH), Step("temperature_from_entropy", Ask.CUT)),
+    keeps_most=True,
 )
 
 

@@ -35,6 +35,7 @@ STAGE = Stage(
         Step("xtc_drop_leaders"),
     ),
     may_drop_best=True,
+    keeps_most=True,
 )
 SPARING = replace(
     STAGE,

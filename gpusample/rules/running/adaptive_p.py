@@ -55,7 +55,11 @@ RULE = RunningRule(
     ),
     check=_check,
     stage=Stage(
-        "adaptive_target", _attract, (Step(asks=Ask.COUNT | Ask.MASS), Step("adaptive_p_attract")), rare=True
+        "adaptive_target",
+        _attract,
+        (Step(asks=Ask.COUNT | Ask.MASS), Step("adaptive_p_attract")),
+        keeps_most=True,
+        rare=True,
     ),
     advance=_advance,
 )
