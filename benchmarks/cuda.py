@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from . import graphs
+from .head import behind_the_head, head_time
 from .inputs import argument_sets, home, logit_sets
 from .rig import Rig, step_wall_time, wall_time
 from .workloads import VOCABULARY, Cell
@@ -33,16 +35,24 @@ extern "C" __global__ void read_once(const uint4* quads, unsigned count, unsigne
 def time_ours_cuda(
     workload: str, rows: int, dtype: str = "float32", inputs: str = "real", vocab: int = VOCABULARY
 ) -> float:
+    return _time_calls(Cell(workload, rows, dtype, inputs, vocab), lambda call, _: call)
+
+
+def added_by_ours(cell: Cell) -> float:
+    return _time_calls(cell, behind_the_head) - head_time(cell)
+
+
+def _time_calls(cell: Cell, wrap: Callable[[Any, Cell], Any]) -> float:
     """GPU time of one call, history push included. The tokens are checked before and after."""
-    cell = Cell(workload, rows, dtype, inputs, vocab)
     sets, calls = argument_sets(cell), graphs.calls_for(cell.logit_rows)
     # Counts on the device are clamped, so this returns to the prompt with no wait between replays.
-    everything = torch.full((rows,), calls * (cell.spec.drafts + 1), dtype=torch.int32, device=home())
+    everything = torch.full((cell.rows,), calls * (cell.spec.drafts + 1), dtype=torch.int32, device=home())
     with graphs.capture_stream(), Rig(cell, "cuda") as rig:
         rig.pin(calls)
-        rig.call(sets[0]).tolist()
+        call = wrap(rig.call, cell)
+        call(sets[0]).tolist()
         rig.check(calls=1)
-        graph, last = graphs.capture(rig.call, sets, calls)
+        graph, last = graphs.capture(call, sets, calls)
         time = graphs.replay_time(graph, calls, before=lambda: rig.rewind(everything))
         last.tolist()  # raises if a row is FULL
         rig.check(calls)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from .first_token import COLD_WORKLOADS
 from .results import Task
 from .workloads import (
+    AMONG_CHAT,
     BASIC,
     DTYPES,
     FEATURES,
@@ -26,7 +27,7 @@ from .workloads import (
 )
 
 # In the order of the run: those with a must come first.
-SECTIONS = ("real", "rules", "wall", "memory", "cpu", "start", "cold", "equal", "normal", "vocab")
+SECTIONS = ("real", "rules", "head", "wall", "memory", "cpu", "start", "cold", "equal", "normal", "vocab")
 BACKENDS = ("cuda", "vulkan", "cpu")
 
 
@@ -50,11 +51,15 @@ class Selection:
     def _section(self, name: str) -> Iterator[Task]:
         pair, gpus = ("chat", "nucleus"), ("cuda", "vulkan")
         if name == "real":
-            yield from self._cross("gpu", ["cuda"], (*BASIC, *FEATURES, "mixed", *VERIFY, *UNBOUNDED))
+            yield from self._cross(
+                "gpu", ["cuda"], (*BASIC, *FEATURES, "mixed", *VERIFY, *UNBOUNDED, *AMONG_CHAT)
+            )
             yield from self._cross("gpu", ["cuda"], SPECULATION, rows=[1, 8])
-            yield from self._cross("gpu", ["vulkan"], (*BASIC, *FEATURES, "mixed"))
+            yield from self._cross("gpu", ["vulkan"], (*BASIC, *FEATURES, "mixed", *UNBOUNDED))
         elif name == "rules":
             yield from self._cross("gpu", ["cuda"], RULES, dtypes=["float32"])
+        elif name == "head":
+            yield from self._cross("after-head", ["cuda"], (*pair, "plain", "greedy"), dtypes=["bfloat16"])
         elif name == "wall":
             yield from self._cross("wall", ["cuda"], ("chat", "mixed"))
             yield from self._cross("wall", ["vulkan"], ("chat",), rows=[1])
@@ -93,7 +98,7 @@ class Selection:
             if (
                 dtype in dtypes
                 and count in (rows or self.rows)
-                and (workload != "mixed" or count == MIXED_ROWS)
+                and (workload not in ("mixed", *AMONG_CHAT) or count == MIXED_ROWS)
             ):
                 yield Task(measure, backend, Cell(workload, count, dtype, inputs, self.vocab))
 

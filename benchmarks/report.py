@@ -11,6 +11,7 @@ from .workloads import VOCABULARY, WORKLOADS
 
 _INPUTS = {"real": "real rows", "normal": "N(0, 2) rows", "equal": "all-equal rows"}
 _MEASURES = {
+    "after-head": "GPU time added behind a model's head",
     "wall": "wall time",
     "from-numpy": "wall time from NumPy",
     "scratch": "scratch memory",
@@ -37,6 +38,10 @@ _METHOD = """\
 - Start-up is timed in a fresh process, from NumPy logits. With the kernels on disk, it runs from `import
   gpusample`, the vendor's library having started. With empty caches, chat runs from `import gpusample` and
   includes the vendor's start; nucleus, penalties and logprobs then follow in that process, each timed alone.
+"""
+_AFTER_HEAD = """\
+- Behind a head, each call follows a product with 1,024 bfloat16 weights a token, and a copy that writes its
+  logits. The time of the same graph without the sampler is taken off.
 """
 
 
@@ -179,6 +184,6 @@ def markdown(results: Results) -> str:
             ([name, spec.description] for name, spec in WORKLOADS.items() if name in used),
         ),
         "## Method",
-        _METHOD,
+        _METHOD + _AFTER_HEAD * bool(results.tasks("after-head")),
     ]
     return "\n\n".join(parts)

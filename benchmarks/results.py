@@ -14,6 +14,7 @@ FLOOR = "floor"  # what no sampler can beat: one read, an empty launch, a bare u
 
 UNITS = {
     "gpu": "µs",
+    "after-head": "µs",
     "wall": "µs",
     "from-numpy": "µs",
     "scratch": "bytes",

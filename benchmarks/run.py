@@ -19,6 +19,7 @@ from typing import Any
 import gpusample as gs
 
 from . import beside_transformers, cuda, first_token, graphs, peers, vulkan
+from .head import behind_the_head, head_time
 from .inputs import argument_sets
 from .results import FLOOR, OURS, Record, Results, Task
 from .rig import scratch_bytes, wall_time
@@ -35,6 +36,8 @@ def measure_ours(task: Task) -> float:
         return beside_transformers.wall_ours_cpu(cell)
     if measure == "gpu":
         return cuda.time_ours_cuda(*cell) if on_cuda else vulkan.time_ours_vulkan(*cell)
+    if measure == "after-head":
+        return cuda.added_by_ours(cell)
     if measure == "wall":
         return cuda.wall_ours_cuda(*cell) if on_cuda else vulkan.wall_ours_vulkan(*cell)
     if measure == "from-numpy":
@@ -52,6 +55,9 @@ def measure_route(task: Task, route: peers.Route) -> float:
     sets = argument_sets(task.cell)
     if task.measure == "gpu":
         return graphs.graph_time(route, sets, graphs.calls_for(task.cell.logit_rows))
+    if task.measure == "after-head":
+        both = behind_the_head(route, task.cell)
+        return graphs.graph_time(both, sets, graphs.calls_for(task.cell.rows)) - head_time(task.cell)
     route(sets[0]).tolist()
     return wall_time(lambda given: route(given).tolist(), sets)
 
@@ -119,7 +125,11 @@ class Run:
     def _has_peers(self, task: Task) -> bool:
         # Other batch sizes are there only as baselines for verify.
         asked = self.results.about.get("rows", ROWS)
-        return task.backend == "cuda" and task.measure in ("gpu", "wall") and task.cell.rows in asked
+        return (
+            task.backend == "cuda"
+            and task.measure in ("gpu", "wall", "after-head")
+            and task.cell.rows in asked
+        )
 
     def _peer(self, task: Task, peer: str) -> None:
         try:

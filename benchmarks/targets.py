@@ -6,22 +6,23 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .results import FLOOR, Results, Task
-from .workloads import ROWS, RULES
+from .workloads import AMONG_CHAT, ROWS, RULES, UNBOUNDED
 
-# Times faster than the fastest peer: the must at 1, 8, 64 and 256 rows, and the goal.
+# Times faster than the fastest peer: the must and the goal.
 _OVER_PEERS = {
-    "chat": ((3, 3, 4, 4), 6),
-    "nucleus": ((2, 2, 3, 3), 5),
-    "flat": ((1.5,) * 4, 3),
-    "min-p": ((3.5,) * 4, 5.5),
-    "wide": ((1.5,) * 4, 4),
-    "plain": ((0.9,) * 4, 1.3),
-    "greedy": ((0.9,) * 4, 1.1),
-    "sort": ((1.5,) * 4, 3),
+    "chat": (4, 6),
+    "nucleus": (3.5, 5),
+    "flat": (1.5, 3),
+    "min-p": (3.5, 5.5),
+    "wide": (2, 4),
+    "plain": (1, 1.3),
+    "greedy": (1, 1.1),
+    "sort": (1.5, 3),
 }
 # A factor on our own baseline, the µs on top, and the baseline's name.
 _OVER_OURS = {
     "mixed": (1.2, 0, "the slowest of its parts"),
+    **{name: ({"typical": 6, "k5000": 5}.get(name, 3), 0, "chat") for name in UNBOUNDED},
     "penalties": (1.3, 0, "chat"),
     "logprobs": (2, 0, "chat"),
     "llama.cpp": (2, 0, "chat"),
@@ -123,10 +124,12 @@ def _gpu_rules(results: Results, task: Task, peer: float | None) -> Iterator[_Ru
     cell = task.cell
     parts = [results.value(task._replace(cell=part)) for part in cell.baselines()]
     baseline = None if None in parts else max(filter(None, parts), default=None)
-    if cell.inputs == "equal":
-        yield "10 times chat on real rows + 100 µs", _scaled(baseline, 10, 100), None
-    elif task.backend == "vulkan":
+    if task.backend == "vulkan":
         yield "1.5 times CUDA + 3 µs", _scaled(results.value(task._replace(backend="cuda")), 1.5, 3), None
+    elif cell.inputs == "equal":
+        yield "level with the fastest peer", peer, None
+    elif cell.workload in AMONG_CHAT:
+        yield "chat + that row alone", baseline and sum(filter(None, parts)), None
     elif cell.workload in _OVER_OURS:
         factor, extra, name = _OVER_OURS[cell.workload]
         yield (
@@ -135,7 +138,7 @@ def _gpu_rules(results: Results, task: Task, peer: float | None) -> Iterator[_Ru
             None,
         )
     elif cell.workload in _OVER_PEERS:
-        musts, goal = _OVER_PEERS[cell.workload]
-        must = musts[ROWS.index(cell.rows)]
-        reachable = None if peer is None else max(peer / goal, 1.1 * (one_read(results, task) or 0))
-        yield f"{must} times faster than the fastest peer", _scaled(peer, 1 / must), reachable
+        must, goal = _OVER_PEERS[cell.workload]
+        limit = 1.1 * (one_read(results, task) or 0)
+        rule = f"{must} times faster than the fastest peer"
+        yield rule, peer and max(peer / must, limit), peer and max(peer / goal, limit)

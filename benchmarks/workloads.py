@@ -85,6 +85,23 @@ _RULES = {
     "raw-logprobs": _after_a_long_prompt("`logprobs=0`", logprobs=0),
     "chosen-logprobs": _after_a_long_prompt("the raw logprobs of 8 ids", logprob_token_ids=range(8)),
 }
+_UNBOUNDED = {
+    "sigma": Workload("top-n-sigma 1 alone", (SamplingParams(top_n_sigma=1),)),
+    "eta": Workload("eta 0.001 alone", (SamplingParams(eta_cutoff=1e-3),)),
+    "epsilon": Workload("epsilon 0.0003 alone", (SamplingParams(epsilon_cutoff=3e-4),)),
+    "dynatemp": Workload("chat, after a temperature of 0.7 ± 0.3", (_CHAT.replace(dynatemp_range=0.3),)),
+    "xtc-first": Workload("XTC at 0.5, and then chat", (_CHAT.replace(order=["xtc"], **_XTC),)),
+    "mirostat-alone": Workload("Mirostat at 5 alone", (SamplingParams(mirostat_tau=5),)),
+    "own-alone": Workload("top-a alone, as a user's stage", (SamplingParams(stages=[stage(_top_a)()]),)),
+    "typical": Workload("typical-p 0.9 alone", (SamplingParams(typical_p=0.9),)),
+    "k5000": Workload("top-k 5000, top-p 0.95", (_WIDE.replace(top_k=5000),)),
+}
+
+
+def _among_chat(name: str) -> Workload:
+    return Workload(f"one row of {name} among chat", (*_UNBOUNDED[name].params, *[_CHAT] * (MIXED_ROWS - 1)))
+
+
 WORKLOADS = {
     "chat": Workload("T 0.7, top-k 50, top-p 0.9", (_CHAT,)),
     "nucleus": Workload("T 0.7, top-p 0.95", (_NUCLEUS,)),
@@ -109,9 +126,8 @@ WORKLOADS = {
     "llama.cpp": Workload(
         "llama.cpp's default chain, DRY over 4,096 tokens, XTC at 0.5", (_LLAMA_CPP,), history=4096
     ),
-    "sigma": Workload("top-n-sigma 1 alone", (SamplingParams(top_n_sigma=1),)),
-    "typical": Workload("typical-p 0.9 alone", (SamplingParams(typical_p=0.9),)),
-    "k5000": Workload("top-k 5000, top-p 0.95", (_WIDE.replace(top_k=5000),)),
+    **_UNBOUNDED,
+    **{f"one-{name}": _among_chat(name) for name in _UNBOUNDED},
     "verify": Workload("`verify` of 4 drafts under chat", (_CHAT,), drafts=4),
     "verify-probs": Workload("verify, with `draft_probs`", (_CHAT,), drafts=4, draft_probs=True),
     "block": Workload(
@@ -126,7 +142,8 @@ RULES = tuple(_RULES)
 MIXED = ("chat", "nucleus", "flat", "min-p", "wide")
 BASIC = (*MIXED, "plain", "greedy", "sort")
 FEATURES = ("penalties", "logprobs", "llama.cpp")
-UNBOUNDED = ("sigma", "typical", "k5000")  # no target: they pass over the whole row
+UNBOUNDED = tuple(_UNBOUNDED)  # they pass over the whole row
+AMONG_CHAT = tuple(f"one-{name}" for name in UNBOUNDED)
 VERIFY = ("verify", "verify-probs")
 SPECULATION = ("block", "tree")  # no peer is timed
 SCRATCH = ("chat-select", "k256-select")
@@ -155,7 +172,9 @@ class Cell(NamedTuple):
         """Our own cells, by whose time this one's target is set."""
         if self.workload == "mixed":
             return [self._replace(workload=name) for name in MIXED]
-        if self.workload in FEATURES + VERIFY + SPECULATION + RULES or self.inputs == "equal":
+        if self.workload in AMONG_CHAT:
+            return [self._replace(workload="chat"), self._replace(workload=self.workload[4:], rows=1)]
+        if self.workload in FEATURES + VERIFY + SPECULATION + RULES + UNBOUNDED:
             return [self._replace(workload="chat", rows=self.logit_rows, inputs="real")]
         return []
 

@@ -13,7 +13,7 @@ import gpusample as gs
 torch = pytest.importorskip("torch")
 pytest.importorskip("matplotlib")
 
-from benchmarks import cuda, graphs, inputs, peers, report, run, runtimes, score, server_step, vulkan  # noqa: E402
+from benchmarks import cuda, graphs, head, inputs, peers, report, run, runtimes, score, server_step, vulkan  # noqa: E402
 from benchmarks.__main__ import main  # noqa: E402
 from benchmarks.engines import transformers as transformers_engine  # noqa: E402
 from benchmarks.grid import Selection  # noqa: E402
@@ -107,7 +107,8 @@ def test_verdicts_follow_the_fastest_peer_the_limit_and_our_own_times():
         (chat, FLOOR, 20),
         (gpu("chat", 64, "vulkan"), OURS, 35),
         (gpu("penalties", 64), OURS, 27),
-        (gpu("chat", 64, inputs="equal"), OURS, 311),
+        (gpu("chat", 64, inputs="equal"), OURS, 118),
+        (gpu("chat", 64, inputs="equal"), "FlashInfer", 117),
         (gpu("chat", 320), OURS, 100),
         (gpu("verify", 64), OURS, 131),
         (gpu("nucleus", 64), OURS, 30),
@@ -115,8 +116,22 @@ def test_verdicts_follow_the_fastest_peer_the_limit_and_our_own_times():
     )
     found = verdicts(results)
     assert [v.outcome for v in found] == ["goal", "FAILS", "holds", "FAILS", "holds", "not judged", "FAILS"]
-    assert [v.must for v in found[:5]] == pytest.approx([25, 34.5, 27.3, 310, 132])
+    assert [v.must for v in found[:5]] == pytest.approx([25, 34.5, 27.3, 117, 132])
     assert found[0].goal == pytest.approx(22)
+
+
+def test_a_slow_row_is_judged_by_chat_alone_and_among_it():
+    tasks = Selection(["one-typical"], dtypes=["float32"]).tasks()
+    assert tasks == [gpu("chat", 64), gpu("typical"), gpu("one-typical", 64)]
+    results = results_of(*zip([*tasks, gpu("chat")], [OURS] * 4, [20, 40, 61, 7], strict=True))
+    assert [(v.must, v.outcome) for v in verdicts(results)[1:3]] == [(42, "holds"), (60, "FAILS")]
+
+
+def test_behind_the_head_a_call_gets_the_cells_logits():
+    cell = Cell("chat", 8, "bfloat16", vocab=SMALL)
+    with Rig(cell, "cpu") as rig:
+        head.behind_the_head(rig.call, cell)(inputs.argument_sets(cell)[0])
+        rig.check(calls=1)
 
 
 def test_a_saved_whole_grid_renders_without_pytorch(tmp_path):
@@ -211,7 +226,7 @@ def test_gpu_timers_run_and_check(gpu_backend, workload):
         pytest.skip("PyTorch has no CUDA here")
     if require(gpu_backend).info.runtime == "direct":
         pytest.skip("these timers keep the logits in Kompute's tensors")
-    for measure in ("gpu", "wall"):
+    for measure in ("gpu", "wall", "after-head")[: 2 + (gpu_backend == "cuda")]:
         assert run.measure_ours(Task(measure, gpu_backend, Cell(workload, 1, vocab=SMALL))) > 0
 
 
