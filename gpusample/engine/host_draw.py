@@ -51,7 +51,9 @@ def row_of(call: Call, index: int, vocabulary: TokenRange, entry: Entry, history
 
 def _index_of(survivors: Survivors, column: int) -> int | None:
     """The token's place among the survivors, if it could be drawn."""
-    found = np.flatnonzero(measures.drawable(survivors) == column) if survivors else []
+    if not survivors:
+        return None
+    found = np.flatnonzero(measures.drawable(survivors) == column)
     return int(found[0]) if len(found) else None
 
 

@@ -95,19 +95,7 @@ class ShardedSampler:
         """As `Sampler.step`. The arrays hold this rank's columns, and the result is that of the whole row."""
         switches = {"accept": accept, "return_probs": return_probs, "return_kept": return_kept}
         with self._team.lock:
-            members, rows, needs, messages = self._share(logits, sequences, mask, unconditional, switches)
-            if racing := [row for row, need in enumerate(needs) if need is Need.WINNERS]:
-                with self._team.round("step's race") as this:
-                    rows.fill(messages)
-                    this.sent = rows.message(self._winners(rows, members, racing))
-                messages = this.received
-            with self._undone_on_failure(members), self._team.round("step's draw") as this:
-                rows.fill(messages)
-                drawers = [each._drawer for each in members]
-                result = self._sampler.step(sequences=drawers, **rows.arrays, **switches)
-                this.facts["tokens drawn"] = tokens = result.tolist(strict=False)
-                if accept:
-                    self._follow(members, tokens)
+            result = self._step(logits, sequences, mask, unconditional, switches)
         return result if isinstance(logits, torch.Tensor) else result.numpy()
 
     def probs(
@@ -125,28 +113,12 @@ class ShardedSampler:
     def accept(self, sequences: Iterable[ShardedSequence], tokens: Any) -> None:
         """Adds tokens of the caller's choice, [rows] or [rows, m], to the histories. -1 is skipped."""
         with self._team.lock:
-            with self._team.round("accept") as this:
-                members = self._members(sequences, this)
-                given = _on_host(accept_call(tokens, len(members)))
-                this.facts["tokens"] = added = [row[row >= 0].tolist() for row in given]
-            with self._undone_on_failure(members), self._team.round("accept's end"):
-                self._sampler.accept(_drawers_and_scouts(members), np.vstack([given, given]))
-                for each, row in zip(members, added, strict=True):
-                    each._tokens += row
+            self._accept(sequences, tokens)
 
     def rewind(self, sequences: Iterable[ShardedSequence], counts: Any) -> None:
         """Takes back each sequence's last tokens."""
         with self._team.lock:
-            with self._team.round("rewind") as this:
-                members = self._members(sequences, this)
-                this.facts["counts"] = given = _on_host(rewind_call(counts, len(members)))[:, 0].tolist()
-                for row, (each, count) in enumerate(zip(members, given, strict=True)):
-                    if not 0 <= count <= len(each._tokens):
-                        message = f"counts[{row}] is {count}, but the position is {len(each._tokens)}"
-                        raise ParameterError("counts", message)
-            self._sampler.rewind(_drawers_and_scouts(members), given * 2)
-            for each, count in zip(members, given, strict=True):
-                del each._tokens[len(each._tokens) - count :]
+            self._rewind(sequences, counts)
 
     def warm_up(self) -> None:
         """Compiles this rank's kernels. It waits for no other rank."""
@@ -168,14 +140,55 @@ class ShardedSampler:
         def __getattr__(self, name: str) -> NoReturn:
             refuse_attribute(self, name, Sampler)
 
+    def _step(
+        self, logits: Any, sequences: Any, mask: Any, unconditional: Any, switches: dict[str, bool]
+    ) -> Result:
+        members, rows, needs, messages = self._share(logits, sequences, mask, unconditional, switches)
+        if racing := [row for row, need in enumerate(needs) if need is Need.WINNERS]:
+            with self._team.round("step's race") as this:
+                rows.fill(messages)
+                this.sent = rows.message(self._winners(rows, members, racing))
+            messages = this.received
+        with self._undone_on_failure(members), self._team.round("step's draw") as this:
+            rows.fill(messages)
+            drawers = [each._drawer for each in members]
+            result = self._sampler.step(sequences=drawers, **rows.arrays, **switches)
+            this.facts["tokens drawn"] = tokens = result.tolist(strict=False)
+            if switches["accept"]:
+                self._follow(members, tokens)
+        return result
+
+    def _accept(self, sequences: Any, tokens: Any) -> None:
+        with self._team.round("accept") as this:
+            members = self._members(sequences, this)
+            given = _on_host(accept_call(tokens, len(members)))
+            this.facts["tokens"] = added = [row[row >= 0].tolist() for row in given]
+        with self._undone_on_failure(members), self._team.round("accept's end"):
+            self._sampler.accept(_drawers_and_scouts(members), np.vstack([given, given]))
+            for each, row in zip(members, added, strict=True):
+                each._tokens += row
+
+    def _rewind(self, sequences: Any, counts: Any) -> None:
+        with self._team.round("rewind") as this:
+            members = self._members(sequences, this)
+            this.facts["counts"] = given = _on_host(rewind_call(counts, len(members)))[:, 0].tolist()
+            for row, (each, count) in enumerate(zip(members, given, strict=True)):
+                if not 0 <= count <= len(each._tokens):
+                    message = f"counts[{row}] is {count}, but the position is {len(each._tokens)}"
+                    raise ParameterError("counts", message)
+        self._sampler.rewind(_drawers_and_scouts(members), given * 2)
+        for each, count in zip(members, given, strict=True):
+            del each._tokens[len(each._tokens) - count :]
+
     def _members(self, sequences: Any, this: Round) -> list[ShardedSequence]:
         members = list(values.items("sequences", sequences, "sequences"))
         for row, each in enumerate(members):
             if not isinstance(each, ShardedSequence):
                 problem = f"is {type(each).__name__}, not a sequence from ShardedSampler.add"
                 raise ParameterError("sequences", f"sequences[{row}] {problem}")
+        drawers = [each._drawer for each in members]
         with self._sampler._runtime.lock:
-            self._sampler._group([each._drawer for each in members])  # refuses closed and repeated ones
+            self._sampler._group(drawers)  # refuses closed and repeated ones
         this.facts["sequences"] = [each._label() for each in members]
         return members
 
