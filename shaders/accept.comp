@@ -14,7 +14,7 @@ layout(binding = 2) coherent buffer state_as_uint { uint state[]; };
 layout(binding = 2) coherent buffer state_as_uvec2 { uvec2 state_pairs[]; };
 layout(binding = 2) coherent buffer state_as_uvec4 { uvec4 state_quads[]; };
 layout(binding = 3) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint vocab, vocab_start, options, blocks_at, tokens_at, tokens_stride, tokens_width; };
+layout(push_constant) uniform Scalars { uint vocab, vocab_start, options, blocks_at, tokens_at, tokens_stride, tokens_width, turn; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -234,7 +234,7 @@ DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
 // Entry i of the row's `tokens`, as a signed wide.
 DEVICE uvec2 one_of_tokens(uint i) {

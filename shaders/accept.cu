@@ -163,7 +163,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint vocab, vocab_start, options, blocks_at, tokens_at, tokens_stride, tokens_width; };
+struct Scalars { uint vocab, vocab_start, options, blocks_at, tokens_at, tokens_stride, tokens_width, turn; };
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];
@@ -273,7 +273,7 @@ DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
 // Entry i of the row's `tokens`, as a signed wide.
 DEVICE uvec2 one_of_tokens(uint i) {

@@ -15,7 +15,7 @@ layout(binding = 2) coherent buffer state_as_uvec2 { uvec2 state_pairs[]; };
 layout(binding = 2) coherent buffer state_as_uvec4 { uvec4 state_quads[]; };
 layout(binding = 3) buffer results_as_uint { uint results[]; };
 layout(binding = 4) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, first_row, status_at, token_counts_at, logprobs_at, top_n, id_n, path_at, scratch_stride; };
+layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, turn, first_row, status_at, token_counts_at, logprobs_at, top_n, id_n, path_at, scratch_stride; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -193,7 +193,7 @@ DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
 DEVICE uint share_at(uint position) { return (group_y() * positions + position) * scratch_stride; }
 

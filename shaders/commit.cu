@@ -178,7 +178,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, first_row, status_at, token_counts_at, logprobs_at, top_n, id_n, path_at, scratch_stride; };
+struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, turn, first_row, status_at, token_counts_at, logprobs_at, top_n, id_n, path_at, scratch_stride; };
 
 struct Shared {
     uint record[SHARED_WORDS];
@@ -238,7 +238,7 @@ DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
 DEVICE uint share_at(uint position) { return (group_y() * positions + position) * scratch_stride; }
 

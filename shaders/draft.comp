@@ -13,7 +13,7 @@ layout(binding = 1) readonly buffer state_as_uint { uint state[]; };
 layout(binding = 1) readonly buffer state_as_uvec4 { uvec4 state_quads[]; };
 layout(binding = 2) buffer results_as_uint { uint results[]; };
 layout(binding = 3) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint positions, blocks_at, min_match, first_row, status_at, token_counts_at; };
+layout(push_constant) uniform Scalars { uint positions, blocks_at, turn, min_match, first_row, status_at, token_counts_at; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -176,7 +176,7 @@ DEVICE uvec2 workgroup_max(uvec2 value) {
 // and whether min_tokens bans its stop tokens.
 struct Row { uint block; uint stored; uint stopped; uint rewound; uint counted; bool holds_stops; };
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
 DEVICE bool has_depths() { return false; }
 

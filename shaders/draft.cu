@@ -145,7 +145,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint positions, blocks_at, min_match, first_row, status_at, token_counts_at; };
+struct Scalars { uint positions, blocks_at, turn, min_match, first_row, status_at, token_counts_at; };
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];
@@ -220,7 +220,7 @@ DEVICE uvec2 workgroup_max(uvec2 value) {
 // and whether min_tokens bans its stop tokens.
 struct Row { uint block; uint stored; uint stopped; uint rewound; uint counted; bool holds_stops; };
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
 DEVICE bool has_depths() { return false; }
 

@@ -743,9 +743,9 @@ DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
-DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+DEVICE uint logit_row() { return group_y() * positions + draft_index(); }
 
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 
@@ -900,7 +900,7 @@ DEVICE void slide_window(Row row, uint token) {
 
 DEVICE bool has_running_value() { return row_has(FLAG_MIROSTAT | FLAG_ADAPTIVE_P); }
 
-// Each of such a row's positions has a launch of its own. Any other row takes the first.
+// Each of such a row's positions has a launch of its own. Any other row takes the first, which alone spans all positions.
 DEVICE bool is_in_turn() { return turn == either(has_running_value(), draft_index(), 0u); }
 
 DEVICE uint running_pair(Row row, uint place) { return (row.block + row_running_at >> 1) + place; }

@@ -14,7 +14,7 @@ layout(binding = 2) buffer scratch_as_uint { uint scratch[]; };
 layout(binding = 2) buffer scratch_as_uvec2 { uvec2 scratch_pairs[]; };
 layout(binding = 2) buffer scratch_as_uvec4 { uvec4 scratch_quads[]; };
 layout(binding = 3) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint vocab, positions, blocks_at, chunks, scratch_stride, sorted_at, merged_at, run_length; };
+layout(push_constant) uniform Scalars { uint vocab, positions, blocks_at, turn, chunks, scratch_stride, sorted_at, merged_at, run_length; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -249,7 +249,9 @@ DEVICE uvec2 workgroup_sum(uvec2 value) {
     return subgroup_sum(value);
 }
 
-DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
+
+DEVICE uint logit_row() { return group_y() * positions + draft_index(); }
 
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 

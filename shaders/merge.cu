@@ -151,7 +151,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint vocab, positions, blocks_at, chunks, scratch_stride, sorted_at, merged_at, run_length; };
+struct Scalars { uint vocab, positions, blocks_at, turn, chunks, scratch_stride, sorted_at, merged_at, run_length; };
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];
@@ -290,7 +290,9 @@ DEVICE uvec2 workgroup_sum(uvec2 value) {
     return subgroup_sum(value);
 }
 
-DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
+
+DEVICE uint logit_row() { return group_y() * positions + draft_index(); }
 
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 

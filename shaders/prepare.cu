@@ -395,9 +395,9 @@ DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
-DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+DEVICE uint logit_row() { return group_y() * positions + draft_index(); }
 
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 

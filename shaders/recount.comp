@@ -12,7 +12,7 @@ layout(binding = 0) readonly buffer blocks_as_uint { uint blocks[]; };
 layout(binding = 1) coherent buffer state_as_uint { uint state[]; };
 layout(binding = 1) coherent buffer state_as_uvec4 { uvec4 state_quads[]; };
 layout(binding = 2) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint vocab, vocab_start, blocks_at; };
+layout(push_constant) uniform Scalars { uint vocab, vocab_start, blocks_at, turn; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -164,7 +164,7 @@ shared uint record[SHARED_WORDS];
 // and whether min_tokens bans its stop tokens.
 struct Row { uint block; uint stored; uint stopped; uint rewound; uint counted; bool holds_stops; };
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
 DEVICE bool has_depths() { return false; }
 

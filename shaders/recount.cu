@@ -158,7 +158,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint vocab, vocab_start, blocks_at; };
+struct Scalars { uint vocab, vocab_start, blocks_at, turn; };
 
 struct Shared {
     uint record[SHARED_WORDS];
@@ -201,7 +201,7 @@ DEVICE uint subgroup_id() { return thread >> 5; }
 // and whether min_tokens bans its stop tokens.
 struct Row { uint block; uint stored; uint stopped; uint rewound; uint counted; bool holds_stops; };
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
 DEVICE bool has_depths() { return false; }
 

@@ -158,7 +158,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint vocab, vocab_start, options, blocks_at, tokens_at, tokens_stride; };
+struct Scalars { uint vocab, vocab_start, options, blocks_at, tokens_at, tokens_stride, turn; };
 
 struct Shared {
     uint record[SHARED_WORDS];
@@ -208,7 +208,7 @@ struct Row { uint block; uint stored; uint stopped; uint rewound; uint counted; 
 
 DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
 // Entry i of the row's `tokens`, as a signed wide.
 DEVICE uvec2 one_of_tokens(uint i) {

@@ -15,7 +15,7 @@ layout(binding = 2) readonly buffer state_as_uvec4 { uvec4 state_quads[]; };
 layout(binding = 3) coherent buffer scratch_as_uint { uint scratch[]; };
 layout(binding = 3) coherent buffer scratch_as_uvec4 { uvec4 scratch_quads[]; };
 layout(binding = 4) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, tokens_at, tokens_stride, scratch_stride, matches_at; };
+layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, tokens_at, tokens_stride, turn, scratch_stride, matches_at; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -204,9 +204,9 @@ DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
-DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+DEVICE uint logit_row() { return group_y() * positions + draft_index(); }
 
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 

@@ -15,7 +15,7 @@ layout(binding = 2) buffer state_as_uvec2 { uvec2 state_pairs[]; };
 layout(binding = 2) buffer state_as_uvec4 { uvec4 state_quads[]; };
 layout(binding = 3) buffer scratch_as_uint { uint scratch[]; };
 layout(binding = 4) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint positions, options, blocks_at, tokens_at, tokens_stride, scratch_stride; };
+layout(push_constant) uniform Scalars { uint positions, options, blocks_at, tokens_at, tokens_stride, turn, scratch_stride; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -307,9 +307,9 @@ DEVICE bool has_option(uint bits) { return (options & bits) != 0u; }
 
 DEVICE bool row_has(uint flags) { return (row_flags & flags) != 0u; }
 
-DEVICE uint draft_index() { return group_z(); }
+DEVICE uint draft_index() { return turn + group_z(); }
 
-DEVICE uint logit_row() { return group_y() * positions + group_z(); }
+DEVICE uint logit_row() { return group_y() * positions + draft_index(); }
 
 DEVICE uint scratch_at() { return logit_row() * scratch_stride; }
 

@@ -250,7 +250,11 @@ class DrawPlan:
         def add(
             kernel: Kernel, groups: int = 1, more: int = 0, *, on_demand: bool = False, **changed: int
         ) -> None:
-            grid = groups, rows, 1 if kernel.name in ("branch", "commit") else call.positions
+            grid = (
+                groups,
+                rows,
+                1 if kernel.name in ("branch", "commit") or scalars.get("turn") else call.positions,
+            )
             launch = Launch.of(kernel, grid, SLOTS, scalars | changed | {"options": options | more})
             launches.append(launch._replace(beside=bool(more & Option.BESIDE), on_demand=on_demand))
 
@@ -302,6 +306,7 @@ class DrawPlan:
                 add(kernel("amend"), 1, Option.PUBLISH * publishes)
             if self._imposes:
                 add(kernel("impose"))
+        scalars["turn"] = 0
         if call.action == Action.VERIFY_BLOCK:
             add(kernel("weigh_block"))
             add(kernel("settle_block"))

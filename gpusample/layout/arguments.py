@@ -33,7 +33,7 @@ SCALARS = (
     *("vocab", "vocab_start", "positions", "options", "blocks_at", "row_count", "copied_words"),
     *(f"{name}_{part}" for name in INPUTS for part in ("at", "stride")),
     "tokens_width",
-    "turn",  # the one position that a launch takes of rows with a running value
+    "turn",  # a launch's first position, and the only one that it takes of rows with a running value
     "min_match",
     # Results
     *("first_row", "status_at", "token_counts_at", "logprobs_at", "top_n", "id_n"),
