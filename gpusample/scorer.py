@@ -20,6 +20,7 @@ from .inputs import values
 from .inputs.array_libraries import NUMPY
 from .inputs.calls import Action, Call, TokenRange, read_history, score_inputs
 from .inputs.matrices import Matrix, evened, read_floats, read_on_host
+from .layout.needs import RESCORING
 from .limits import MAX_DRAFT, MAX_HISTORY, MAX_TOKEN_ID
 from .params import SamplingParams
 from .result import Scores
@@ -27,6 +28,8 @@ from .rules.history import History
 from .rules.recipe import recipe_of
 from .stateless import Params, params_for_rows
 
+_MOST_STATE = 256 << 20  # bytes. Every run has the history's counts, so their sum grows with its square.
+_TIMELESS = frozenset({"logit_bias", "allowed_token_ids", *RESCORING})
 # From one sequence's parameters, prompt and tokens: an entry and the given words of each position.
 Layout = Callable[[SamplingParams, Any, Any], tuple[list[Entry], Any]]
 
@@ -61,7 +64,11 @@ def _layout(all_params: list[SamplingParams]) -> Layout:
     if any(recipe.running for recipe in recipes):
         return _in_turn
     rolls_dice = any(params.xtc_probability for params in all_params)
-    return _in_runs if rolls_dice or any(recipe.scoring or recipe.rare for recipe in recipes) else _apart
+    return (
+        _in_runs
+        if rolls_dice or any(recipe.scoring - _TIMELESS or recipe.rare for recipe in recipes)
+        else _apart
+    )
 
 
 def _for_scoring(params: SamplingParams) -> SamplingParams:
@@ -133,6 +140,7 @@ def score(
     try:
         with runtime.lock:
             runtime.enter().memory_limit = limit
+            runtime.engine.limit_state(_MOST_STATE)
             runtime.ledger.entries.update(entries)
             return Scores(runtime.draw(call, Group(entries)), shape)
     finally:

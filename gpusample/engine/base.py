@@ -86,6 +86,9 @@ class Engine:
     def settle(self) -> None:
         """Tells the device what was committed, since a graph's replay runs no Python. It can be repeated."""
 
+    def limit_state(self, most_bytes: int) -> None:
+        """Sequences that need more than this take turns on the device. Call it before any is placed."""
+
     def warm_up(self) -> None:
         """Compiles the kernels."""
 

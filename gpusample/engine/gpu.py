@@ -150,6 +150,9 @@ class GpuEngine(Engine):
     def settle(self) -> None:
         self._placement.settle()
 
+    def limit_state(self, most_bytes: int) -> None:
+        self._placement.most_words = min(self._placement.most_words, most_bytes // 4)
+
     def warm_up(self) -> None:
         self._planner.device.compile(self._planner.variants.every_kernel(self.plan))
 

@@ -41,7 +41,7 @@ class Placement:
 
     def __init__(self, queue: Queue, planner: Planner, ledger: Ledger) -> None:
         self._queue, self._planner, self._ledger = queue, planner, ledger
-        self._vocabulary, self._most_words = planner.vocabulary, planner.limits.buffer_bytes // 4
+        self._vocabulary, self.most_words = planner.vocabulary, planner.limits.buffer_bytes // 4
         self.limit: int | None = None  # bytes
         self.state = State(queue, planner.vocabulary)
         self.workspace = Workspace(queue, planner)
@@ -146,7 +146,7 @@ class Placement:
         needed = self.state.words_needed(wishes)
         growth = needed if needed > self.state.words else 0  # the old buffer lives until it is copied
         spare = _UNLIMITED if self.limit is None else self.spare_words() + self.workspace.words - scratch
-        if growth <= spare and needed <= self._most_words:
+        if growth <= spare and needed <= self.most_words:
             if growth:
                 self._grow(needed, spare // 2)
             self._place(changes, self.state, wishes)
@@ -164,7 +164,7 @@ class Placement:
 
     def could_hold(self, state: int, scratch: int) -> bool:
         within_limit = self.limit is None or 4 * (state + scratch + self._pinned_scratch()) <= self.limit
-        return within_limit and state <= self._most_words
+        return within_limit and state <= self.most_words
 
     def too_tight(self, what: str, words: int) -> MemoryLimitError:
         needed = 4 * (words + self._pinned_scratch())
@@ -172,7 +172,7 @@ class Placement:
             return MemoryLimitError(
                 f"{what} needs {needed} bytes, above the memory_limit of {self.limit}; raise it"
             )
-        largest = 4 * self._most_words
+        largest = 4 * self.most_words
         return MemoryLimitError(
             f"{what} needs more than the device's largest buffer of {largest} bytes; ask for less"
         )
@@ -191,7 +191,7 @@ class Placement:
         if not self.could_hold(state, scratch):
             raise self.too_tight("the batch", state + scratch)
         needed = self.state.words_needed([]) + reserved
-        if self.limit is not None or needed > self._most_words:
+        if self.limit is not None or needed > self.most_words:
             making_room = self._ledger.changes()
             self._repack(making_room, self._with_members([]), reserved)
             making_room.commit()
@@ -245,7 +245,7 @@ class Placement:
         """To at least `needed` words, and generously if `allowed` says so. No sequence notices."""
         if self.limit is not None:
             self.trim()
-        words = max(needed, min(max(2 * self.state.words, _LEAST_WORDS), allowed, self._most_words))
+        words = max(needed, min(max(2 * self.state.words, _LEAST_WORDS), allowed, self.most_words))
         changes = self._ledger.changes()
         with self.apart_from_graphs():
             changes.set(self.state, buffer=self.state.grown(words))

@@ -55,6 +55,7 @@ class Runtime:
         self.closed = False
         self._backend, self._chosen = backend, backend is not None
         self._library: Library | None = None
+        self._logits_library = NUMPY
         plan = values.choice("plan", plan, PLANS)
         self.engine = self._engine_on(dispatch.get_device("cpu" if backend is None else backend), plan)
         _RUNTIMES.add(self)
@@ -106,13 +107,13 @@ class Runtime:
             raise ParameterError(
                 "guidance_scale", "a guidance_scale other than 1 needs the `unconditional` logits"
             )
-        library = call.inputs["logits"].library
+        self._logits_library = library = call.inputs["logits"].library
         engine = self.engine if library is self._library else self._engine_for_group(library, group)
         return self.settled(engine.draw, call, group)
 
     def draft(self, call: Call, group: Group) -> Output:
         """Answers in the library of the latest logits."""
-        return self.settled(self.engine.draft, call, group, self._library or NUMPY)
+        return self.settled(self.engine.draft, call, group, self._logits_library)
 
     def edit(self, call: Call, group: Group) -> None:
         """Tokens or counts on the host do not open a device."""

@@ -44,6 +44,15 @@ def add_probabilities(call: Call, rows: int, vocab_size: int, draft_probs: Any, 
         call.action, call.inputs["draft_probs"] = action, probabilities
 
 
+def _check_padding(drafts: Matrix, parents: list[Any] | tuple[Any, ...]) -> None:
+    """Under a real draft, a padded -1 would make it a child of the present position."""
+    for row, count in enumerate(map(len, parents)):
+        if count < drafts.width and (drafts.address is not None or (drafts.data[row, count:] >= 0).any()):
+            raise ParameterError(
+                "parents", f"parents[{row}] has {count} entries, fewer than that row's drafts"
+            )
+
+
 def add_parents(call: Call, rows: int, parents: Any, draft_probs: Any) -> None:
     if draft_probs is not None:
         raise ParameterError("parents", "a tree is tested by drawing; give parents or draft_probs, not both")
@@ -57,6 +66,8 @@ def add_parents(call: Call, rows: int, parents: Any, draft_probs: Any) -> None:
         for row, draft in np.argwhere((matrix.data < -1) | (matrix.data >= np.arange(length)))[:1]:
             problem = f"is {matrix.data[row, draft]}; a parent is -1, or the index of an earlier draft"
             raise ParameterError("parents", f"parents[{row}][{draft}] {problem}")
+    if length and isinstance(parents, list | tuple) and len(matrix.shape) == 2:
+        _check_padding(call.inputs["tokens"], parents)
     call.is_tree = True
     if length:
         call.inputs["parents"] = matrix

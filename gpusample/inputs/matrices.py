@@ -137,8 +137,11 @@ def read_integers(name: str, value: Any, longest: int, limits: tuple[int, int] |
 
 
 def evened(name: str, value: Any, longest: int) -> Any:
-    """Lists of unequal length as one array, padded with -1. Any other value stays as it is."""
-    if not isinstance(value, list | tuple) or len(set(map(length_of, value))) < 2:
+    """A list of arrays, or of lists of unequal length, as one array padded with -1. Other values stay."""
+    if not isinstance(value, list | tuple) or not value:
+        return value
+    holds_lists = isinstance(value[0], list | tuple | range)
+    if len(set(map(length_of, value))) == 1 if holds_lists else len(getattr(value[0], "shape", ())) != 1:
         return value
     rows = [read_on_host(name, row, longest, (-(1 << 63), (1 << 63) - 1)) for row in value]
     for row in rows:

@@ -16,18 +16,19 @@ def test_they_run_in_a_graph(kit, plan, all_params):  # noqa: F811
     rows, rng = len(all_params), np.random.default_rng(0)
     with Twins(CUDA | {"plan": plan}, VOCAB, all_params) as twins:
         sampler, oracle = twins.sampler, twins.oracle
+        twins.step(place=kit.array)
         batch = sampler.batch(rows, like=all_params, max_history=256)
         batch.assign(twins.sequences)
         host_q = np.tile(np.float32(np.arange(VOCAB) < 4) / 4, (rows, 5, 1))
         logits, q = kit.array(twins.fresh_logits(6)), kit.array(host_q)
         drafts, parents = (kit.array(np.zeros((rows, 5), np.int64)) for _ in range(2))
+        proposed, propose = kit.capture(lambda: sampler.draft(batch, 3))
         tree, walk = kit.capture(
             lambda: sampler.verify(logits, batch, drafts, parents=parents, return_kept=True)
         )
         block, weigh = kit.capture(
             lambda: sampler.verify(logits, batch, drafts, draft_probs=q, method="block")
         )
-        proposed, propose = kit.capture(lambda: sampler.draft(batch, 3))
         for _ in range(8):
             values, guesses = repetitive_logits(twins, 6), rng.integers(0, 4, (rows, 5))
             links = rng.integers(-1, np.arange(5), (rows, 5))

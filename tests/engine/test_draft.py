@@ -45,6 +45,7 @@ def test_a_batch_with_an_idle_row_and_the_kind_of_the_latest_logits(backend):
         batch, sequence = sampler.batch(2, like=CHAT, max_history=16), sampler.add(CHAT, [1, 2, 3, 1])
         batch.assign([None, sequence])
         sampler.step(torch.eye(10)[[0, 2]] * 60, batch)
+        sampler.batch(1, like=CHAT, max_history=16).close()
         assert torch.equal(sampler.draft(batch, 2), torch.tensor([[-1, -1], [3, 1]], dtype=torch.int32))
 
 

@@ -9,8 +9,9 @@ from support import CHAT, CPU, REMEMBERING, add_all, allowed_by, bits_of, on_dev
 from toy_model import BASES, PROMPT, SETTINGS, VOCAB, model
 
 import gpusample as gs
-from gpusample import SamplingParams, Status
+from gpusample import SamplingParams, Status, scorer
 from gpusample.engine.runtime import Runtime
+from gpusample.engine.workspace import Workspace
 from gpusample.parity.filters import BY_STAGE
 from gpusample.rules.filters import FILTERS
 from gpusample.rules.recipe import recipe_of
@@ -94,6 +95,18 @@ def test_long_rollouts_within_a_memory_limit(backend, params, length, monkeypatc
     scores = gs.score(logits, tokens, params, prompt=prompts, backend=backend, memory_limit=limit)
     np.testing.assert_array_equal(scores.logprobs, np.stack([step.logprobs for step in steps], axis=1))
     assert 0 < peaks[0] <= limit or backend == "cpu"
+
+
+def test_without_a_limit_the_runs_of_a_long_rollout_take_turns(gpu_backend, monkeypatch):
+    pages, draw = [], Workspace.run
+    monkeypatch.setattr(scorer, "_MOST_STATE", 40_000)
+    monkeypatch.setattr(Workspace, "run", lambda *given: (pages.append(given[2].pieces), draw(*given)))
+    logits, params = random_logits(0, 130, 300), gs.SamplingParams(top_k=5, repetition_penalty=1.5)
+    arguments = {"tokens": logits.argmax(axis=1), "params": params, "prompt": range(1500)}
+    assert bits_of(gs.score(logits, **arguments, backend=gpu_backend)) == bits_of(
+        gs.score(logits, **arguments, **CPU)
+    )
+    assert [[piece.rows for piece in pieces] for pieces in pages] == [[64], [64], [2]]
 
 
 def test_scratch_stays_below_a_twentieth_of_the_logits(gpu_backend, real_rows, monkeypatch):

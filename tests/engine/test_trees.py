@@ -112,6 +112,19 @@ def test_lists_of_unequal_length_are_padded(target):
         assert result.tolist() == [[5, 7], [5], [5, 6, 7]]
 
 
+@pytest.mark.parametrize("drafts", [[[5], [5, 6]], [[5, 9], [5, 6]]])
+def test_a_list_of_device_arrays_of_any_lengths(drafts):
+    torch = pytest.importorskip("torch")
+
+    class AsOnCuda(torch.Tensor):
+        def __array__(self, *_, **__):
+            raise TypeError("can't convert cuda:0 device type tensor to numpy")
+
+    with gs.Sampler(40, backend="cpu") as sampler:
+        rows, logits = [torch.tensor(row).as_subclass(AsOnCuda) for row in drafts], [wanting(5, 6, 7)[0]] * 2
+        assert sampler.verify(logits, add_all(sampler, [CHAT] * 2), rows).tolist() == [[5, 6], [5, 6, 7]]
+
+
 def test_a_tree_of_no_drafts_is_a_step(target):
     with Twins(target, 40, [CHAT]) as twins:
         result = twins.verify(wanting(5), [[]], parents=[[]])
@@ -122,6 +135,7 @@ def test_a_tree_of_no_drafts_is_a_step(target):
     ("name", "options"),
     [
         ("parents", {"parents": [-1]}),
+        ("parents", {"parents": [[-1, 0], [-1]]}),
         ("parents", {"parents": [[-1, 0]] * 3}),
         ("parents", {"parents": [-1.0, 0.0]}),
         ("parents", {"parents": [-1, 0], "draft_probs": np.ones((2, 2, 40), np.float32)}),
