@@ -15,7 +15,6 @@ from gpusample.backends.cuda import device as cuda_device
 from gpusample.backends.cuda import results
 from gpusample.backends.cuda.context import Context
 from gpusample.backends.cuda.memory import Mirror
-from gpusample.layout.results import Fields
 
 INFO = DeviceInfo("cuda", 0, "A card", "discrete", "CUDA 13.0")
 DONE, NOT_READY, ILLEGAL_ADDRESS, JOINS_A_CAPTURE = 0, 600, 700, 906
@@ -80,7 +79,7 @@ class HeldLaunch:
         context.driver = SimpleNamespace(ctxGetCurrent=lambda: 1, CUDADriverError=RuntimeError)
         context.library = self
         mirror = Mirror(SimpleNamespace(words=self.words, address=0), [0])
-        output = results.DeviceOutput(context, Fields.of(1, 1, -1, 0), None, 0, None, mirror, 3, (7, None))
+        output = results.DeviceOutput(context, SimpleNamespace(rows=1), None, 0, None, mirror, 3, (7, None))
         self.result = gs.Result(output)
 
     def run(self):
