@@ -178,9 +178,11 @@ def kompute_tensor(values):
 
 
 def on_device(backend, values):
-    """The array where this backend reads it in place. Without Kompute, Vulkan has no such place."""
+    """The array where this backend reads it in place."""
     device = require(backend)
-    if device.info.runtime == "kompute":
+    if device.info.runtime == "direct":
+        pytest.skip("without Kompute, Vulkan reads no array in place")
+    if backend == "vulkan":
         return device.view(kompute_tensor(values), values.shape, values.dtype.name)
     return importlib.import_module("cupy").asarray(values) if backend == "cuda" else values
 

@@ -146,7 +146,8 @@ def visit_every_kernel(backend, plan, vocab_size=5003):
     lean = [CHAT, MIXED[2], MIXED[4]]
     ties = np.zeros((len(lean), vocab_size), np.float32)  # more candidates than fit
     for logits in (random_logits(0, *ties.shape), ties):
-        assert_same(gs.sample(on_device(backend, logits), lean, **options), gs.sample(logits, lean, **CPU))
+        placed = logits if gs.get_device(backend).info.runtime == "direct" else on_device(backend, logits)
+        assert_same(gs.sample(placed, lean, **options), gs.sample(logits, lean, **CPU))
     np.testing.assert_array_equal(
         gs.filter_logits(logits, lean, **options), gs.filter_logits(logits, lean, **CPU)
     )

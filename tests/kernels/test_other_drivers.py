@@ -134,7 +134,8 @@ def check_on_current_lavapipe(plan):
     "plan", [pytest.param("select", marks=pytest.mark.long), pytest.param("sort", marks=pytest.mark.slow)]
 )
 def test_every_parity_case_passes_on_a_current_lavapipe(plan):
+    """On the direct runtime, since the other tests take the cases through Kompute."""
     env = only_driver(
         Path(sys.prefix, "lavapipe"), "lvp", "conda-forge's mesa-lavapipe, as .ci/run installs it"
     )
-    run_isolated(check_on_current_lavapipe, plan, env=env, timeout=1800)
+    run_isolated(check_on_current_lavapipe, plan, env=env | {"GPUSAMPLE_VULKAN": "direct"}, timeout=1800)
