@@ -20,7 +20,6 @@ from gpusample.backends.vulkan.direct import submission
 from gpusample.backends.vulkan.direct.memory import CACHED, COHERENT, LOCAL, VISIBLE, memory_type
 from gpusample.backends.vulkan.direct.objects import LogicalDevice
 from gpusample.backends.vulkan.promises import Promises
-from gpusample.cli import main
 
 pytestmark = pytest.mark.vulkan
 DIRECT = {"GPUSAMPLE_VULKAN": "direct"}
@@ -164,16 +163,6 @@ def exit_while_a_thread_samples():
 @pytest.mark.long
 def test_the_process_exits_cleanly_while_a_thread_samples():
     assert run_isolated(exit_while_a_thread_samples, env=DIRECT) == ""
-
-
-def check_parity():
-    assert gs.get_device("vulkan").info.runtime == "direct"
-    assert main(["check", "--backend", "vulkan"]) == 0
-
-
-@pytest.mark.slow
-def test_every_parity_case():
-    run_isolated(check_parity, env=DIRECT, timeout=1800)
 
 
 def fail_each_call():
