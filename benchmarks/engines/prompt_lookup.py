@@ -6,7 +6,6 @@ python -m benchmarks.engines.prompt_lookup
 from __future__ import annotations
 
 import copy
-import statistics
 import time
 from collections.abc import Iterator
 from importlib import import_module
@@ -16,7 +15,7 @@ from gpusample.integrations.transformers import patch
 
 from ..inputs import home
 
-MODEL, TOKENS, DRAFTS, TURNS = "HuggingFaceTB/SmolLM2-135M-Instruct", 96, 10, 3
+MODEL, TOKENS, DRAFTS, TURNS = "HuggingFaceTB/SmolLM2-135M-Instruct", 96, 10, 4
 TEXT = (
     "The ferry leaves the north pier at seven, and calls at three islands before it turns for home. "
     "Passengers with bicycles board first, by the ramp at the stern. In rough weather the second island "
@@ -40,10 +39,10 @@ def table(model: Any, prompt: Any, tokens: int, turns: int) -> Iterator[str]:
             start = time.perf_counter()
             written = way.generate(prompt, do_sample=False, max_new_tokens=tokens, **more).cpu()
             rates[name].append((written.shape[1] - prompt.shape[1]) / (time.perf_counter() - start))
-    yield "| | Tokens a second |"
-    yield "|---|---|"
+    yield "| | Tokens a second, fastest turn | Slowest |"
+    yield "|---|---|---|"
     for name, (_first, *later) in rates.items():
-        yield f"| {name} | {statistics.median(later):,.1f} |"
+        yield f"| {name} | {max(later):,.1f} | {min(later):,.1f} |"
 
 
 def main() -> None:

@@ -226,6 +226,8 @@ def test_prompt_lookup_verifies_what_the_sampler_drafts(tiny, monkeypatch):
     generate(tiny, params, torch.tensor([[20, 21, 22, 5]]), max_new_tokens=12, prompt_lookup_num_tokens=2)
     assert verified[:3] == [[], [21, 22], [21, 22]]
     assert [each[0].tolist() for each in drafted[:2]] == verified[1:3]
+    generate(tiny, params, torch.tensor([[5, 20, 21, 5]]), max_new_tokens=3, prompt_lookup_num_tokens=2)
+    assert verified[-1] == [20, 21]  # already with the prompt's pass
     with pytest.raises(gs.ParameterError, match="prompt_lookup_num_tokens"):
         generate(tiny, params, torch.tensor([[5]]), max_new_tokens=2, prompt_lookup_num_tokens=0)
 

@@ -10,6 +10,7 @@ import torch
 from ...errors import ParameterError
 from ...inputs import values
 from ...limits import MAX_DRAFT
+from ...rules.drafting import continuation
 from .job import Job
 from .rows import Rows
 from .transcript import Transcript
@@ -35,11 +36,10 @@ def _check(job: Job, setting: str, arguments: dict[str, Any]) -> None:
 
 
 def _looked_up(job: Job, rows: Rows | None, ids: Any) -> Any:
-    """Nothing before the first pass, since only that shows how wide a sampler must be."""
     name = "prompt_lookup_num_tokens"
     count = min(values.integer(name, getattr(job.config, name), 1), MAX_DRAFT)
-    if rows is None:
-        return ids[:, :0]
+    if rows is None:  # only the first pass shows how wide a sampler must be
+        return torch.tensor(continuation(ids[0].cpu().numpy(), count, 1)[None]).to(ids)
     found = torch.as_tensor(rows.sampler.draft(rows.sequences, count, min_match=1)).to(ids)
     return found[:, found[0] >= 0]
 
