@@ -25,11 +25,12 @@ from ..rules.history import History
 from ..rules.settings import Settings
 from .base import Engine, Memory
 from .changes import Changes
+from .draw_plan import Rows
 from .host import drafts_of, edited
 from .host_results import HostResults
 from .ledger import NO_HISTORY, Entry, Group, Ledger, Pin
 from .placement import Placement
-from .planner import Planner, Rows
+from .planner import Planner
 from .state import Meter, Wish, is_placed, length_bound, wish_for
 from .workspace import Pieces, Workspace, table_words
 

@@ -17,8 +17,9 @@ from ..layout.blocks import head_of, layout_of
 from ..layout.records import RECORD_WORDS
 from .base import Memory
 from .changes import Changes
+from .draw_plan import DrawPlan, Rows
 from .ledger import NO_HISTORY, Entry, Ledger, Pin
-from .planner import DrawPlan, Planner, Rows
+from .planner import Planner
 from .state import IDLE_BLOCK, State, Wish, wish_for
 from .workspace import Workspace, table_words
 

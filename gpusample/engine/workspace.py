@@ -16,7 +16,8 @@ from ..inputs.matrices import ITEM_BYTES
 from ..layout.arguments import INPUTS, SLOTS
 from ..layout.results import Fields
 from ..layout.sizes import round_up
-from .planner import DrawPlan, Planner, Rows
+from .draw_plan import DrawPlan, Rows
+from .planner import Planner
 
 _USUAL_WORDS = 64 << 20  # a larger batch gains little from one piece
 _INDEXABLE = 1 << 30  # kernels index with 32 bits, and count a wide token twice
