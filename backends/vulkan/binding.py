@@ -66,6 +66,7 @@ class Binding:
         if not constant.isupper():
             raise AttributeError(constant)
         value: int = getattr(self.lib, f"VK_{constant}")
+        setattr(self, constant, value)  # the next use does not come here
         return value
 
     def function(self, name: str) -> Any:

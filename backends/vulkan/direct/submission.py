@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import chain, islice
 from operator import call
 from typing import Any
@@ -14,6 +14,11 @@ from .objects import LogicalDevice, Owner
 
 _POLLS = 1000  # about a millisecond. Waking from a driver's sleep takes as long as a whole step.
 _FOREVER = (1 << 64) - 1
+
+
+@cache
+def _after_writes(access: int) -> Any:
+    return vk.struct("MemoryBarrier", srcAccessMask=vk.ACCESS_SHADER_WRITE_BIT, dstAccessMask=access)
 
 
 class Submission(Owner):
@@ -63,8 +68,9 @@ class Submission(Owner):
     def _barrier(self, stage: int, access: int) -> None:
         """Orders what shaders have written, in any buffer, before this stage."""
         shaders, null = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.ffi.NULL
-        barrier = vk.struct("MemoryBarrier", srcAccessMask=vk.ACCESS_SHADER_WRITE_BIT, dstAccessMask=access)
-        vk.call("CmdPipelineBarrier", self._buffer, shaders, stage, 0, 1, barrier, 0, null, 0, null)
+        vk.call(
+            "CmdPipelineBarrier", self._buffer, shaders, stage, 0, 1, _after_writes(access), 0, null, 0, null
+        )
 
     def _descriptor_sets(self, commands: list[Command]) -> Any:
         storage, count = vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, len(commands)
