@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import platform
 import threading
@@ -90,10 +91,13 @@ def _named(name: str, source: str) -> Device:
 
 def _best() -> Device:
     for backend in GPU_BACKENDS:
+        hardware: list[DeviceInfo] = []
         try:
-            return _first_that_opens([info for info in _listing(backend) if info.kind != "software"])
-        except BackendUnavailableError:
-            continue
+            hardware = [info for info in _listing(backend) if info.kind != "software"]
+            return _first_that_opens(hardware)
+        except BackendUnavailableError as error:
+            if hardware:
+                logging.getLogger("gpusample").warning("Passing over %s: %s", backend, error)
     return _named("cpu", "backend")
 
 

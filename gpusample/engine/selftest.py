@@ -106,7 +106,7 @@ def _wrong_draws(device: Gpu) -> str | None:
         _drawn(kind(device, _VOCABULARY, plan, Ledger()), logits)
         for kind, plan in ((GpuEngine, "auto"), (HostEngine, "sort"))
     )
-    return None if drawn == expected else "drawing tokens"
+    return None if drawn == expected else f"drawing tokens (its results are {drawn}, not {expected})"
 
 
 def prove(device: Gpu) -> None:

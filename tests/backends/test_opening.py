@@ -12,7 +12,8 @@ from support import CHAT, CPU, random_logits, run_isolated
 
 import gpusample as gs
 from gpusample.backends import kernels
-from gpusample.engine import selftest
+from gpusample.backends.base import DeviceInfo
+from gpusample.engine import dispatch, selftest
 
 
 def piped(data, *command):
@@ -95,3 +96,23 @@ def test_the_test_frees_its_memory_without_the_garbage_collector(gpu_backend, pr
         assert [queue() for queue in queues] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_gpu_that_is_passed_over_is_named_in_a_warning(monkeypatch, caplog):
+    card, listing, open_cpu = (
+        DeviceInfo("cuda", 0, "Card", "discrete", "1.0"),
+        dispatch._listing,
+        dispatch._open,
+    )
+
+    def refuse_cards(info):
+        if info is card:
+            raise gs.BackendUnavailableError("Card failed its known-answer test")
+        return open_cpu(info)
+
+    monkeypatch.setattr(
+        dispatch, "_listing", lambda name: {"cuda": [card], "vulkan": []}.get(name, listing("cpu"))
+    )
+    monkeypatch.setattr(dispatch, "_open", refuse_cards)
+    assert dispatch._best().backend == "cpu"
+    assert caplog.messages == ["Passing over cuda: Card failed its known-answer test"]
