@@ -13,6 +13,7 @@ from support import CHAT, CPU, random_logits, run_isolated
 import gpusample as gs
 from gpusample.backends import kernels
 from gpusample.backends.base import DeviceInfo
+from gpusample.backends.vulkan import manager
 from gpusample.engine import dispatch, selftest
 
 
@@ -38,9 +39,8 @@ def draws_right():
 
 
 def open_with_default_array_sizes():
-    """The driver sees the modules as they are stored, and sets the constants itself."""
-    read = kernels.spirv
-    kernels.spirv = lambda kernel: with_default_array_sizes(read(kernel))
+    """As if the driver had set the constants itself, and left out those."""
+    manager.spirv = lambda kernel: with_default_array_sizes(kernels.spirv(kernel))
     prove, selftest.prove = selftest.prove, lambda device: None
     device = gs.get_device("vulkan")
     assert selftest._wrong_arithmetic(device) is None
@@ -62,10 +62,8 @@ def test_a_driver_that_leaves_arrays_at_their_default_sizes_is_refused():
 
 
 def draw_with_default_array_sizes():
-    from gpusample.backends.vulkan import constants
-
-    freeze, seen = constants.frozen, []
-    constants.frozen = lambda *given: seen.append(given) or with_default_array_sizes(freeze(*given))
+    freeze, seen = manager.frozen, []
+    manager.frozen = lambda *given: seen.append(given) or with_default_array_sizes(freeze(*given))
     assert draws_right()
     assert seen
 

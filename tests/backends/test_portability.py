@@ -4,6 +4,7 @@ import importlib
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +13,10 @@ from support import (
     CHAT,
     CPU,
     MIXED,
+    REMEMBERING,
     Twins,
     assert_same,
+    bits_of,
     mask_words,
     on_device,
     random_logits,
@@ -167,6 +170,24 @@ def visit_every_kernel(backend, plan, vocab_size=5003):
         twins.verify(logits, np.full((rows, 1), 10), draft_probs=q)
         twins.sampler.suspend()
         twins.check()
+    visit_speculation_and_scoring(options, vocab_size)
+
+
+def visit_speculation_and_scoring(options, vocab_size):
+    """All with one variant of each kernel, since each takes long to compile."""
+    params = REMEMBERING.replace(top_k=20, round_bf16=True, logprobs=None)
+    with Twins(options, vocab_size, [params]) as twins:
+        logits, drafts = twins.fresh_logits(3), [[10, 10]]
+        logits[..., 10] = 15
+        assert twins.verify(logits, drafts, parents=[-1, 0], return_kept=True).counts[0] == 3
+        twins.verify(logits, drafts, draft_probs=np.full((1, 2, vocab_size), 0.5, np.float32), method="block")
+        assert (
+            twins.sampler.draft(twins.sequences, 2).tolist() == twins.oracle.draft(twins.expected, 2).tolist()
+        )
+    given = logits[0], [10, 10, 3], params
+    assert bits_of(gs.score(*given, **options)) == bits_of(gs.score(*given, **CPU))
+    wide, split = random_logits(0, 1, 20_011), gs.SamplingParams(eta_cutoff=1e-3, seed=0)
+    assert_same(gs.sample(wide, split, **options), gs.sample(wide, split, **CPU))
 
 
 def visit_at_width(width):
@@ -182,6 +203,8 @@ def visit_at_width(width):
 def test_any_subgroup_width(width):
     if not require("vulkan").name.startswith("llvmpipe"):
         pytest.skip("only lavapipe's width can be set")
+    if width == 16 and "avx512f" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("lavapipe crashes at 16 lanes on a processor without AVX-512")
     env = {"LP_NATIVE_VECTOR_WIDTH": str(32 * width), "MESA_SHADER_CACHE_DISABLE": "true"}
     run_isolated(visit_at_width, width, env=env, timeout=900)
 

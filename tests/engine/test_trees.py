@@ -91,7 +91,7 @@ def test_a_bad_parent_is_refused_on_the_host_and_ends_its_branch_on_the_device(g
 
 def test_trees_within_a_memory_limit(gpu_target):
     with Twins(gpu_target, 2000, STEERING + MIXED, prompt=[1, 2, 3] * 300) as twins:
-        for limit in (2_000_000, 400_000):
+        for limit in (2_000_000, 400_000 if gpu_target["plan"] == "select" else 650_000):  # pieces, pages
             twins.sampler.memory_limit = limit
             logits = twins.fresh_logits(len(PARENTS) + 1)
             logits[..., :2] += 12
