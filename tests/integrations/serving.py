@@ -31,6 +31,7 @@ def serving(model, *options, package_folder=ROOT):
     environment = os.environ | {"PYTHONPATH": str(package_folder)}
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as file:
         log = Path(file.name)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children ignore it
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=file, stderr=file)
         try:
             while not (url := re.search(r"http://127\.0\.0\.1:\d+/v1", log.read_text())):
