@@ -1,7 +1,5 @@
 """Block verification (Sun et al. 2024). It keeps more drafts than testing each alone, for the same output."""
 
-from typing import Any
-
 import numpy as np
 
 from . import draw, exact, noise
@@ -17,14 +15,10 @@ def _target(survivors: Survivors) -> Floats:
     return np.ones(1, F) if survivors.forced else survivors.probabilities
 
 
-def _drafter(draft_probs: Floats, columns: Any) -> Floats:
-    return np.maximum(exact.sanitize(draft_probs[columns]), _ZERO)
-
-
 def weight_after(weight: Floats, survivors: Survivors, draft: int, draft_probs: Floats) -> Floats:
     """min(1, weight * p / q), for the draft's column."""
     share = saturate(weight * _target(survivors)[survivors.columns == draft].sum())
-    q = max(_drafter(draft_probs, [draft])[0], LEAST_Q)
+    q = max(draw.drafted_probabilities(draft_probs, [draft])[0], LEAST_Q)
     return _ONE if share >= q else np.minimum(saturate(share * exact.reciprocal(q)), _ONE)
 
 
@@ -38,7 +32,9 @@ def ending(
     row: Row, survivors: Survivors, weight: Floats, draft_probs: Floats, coin: Floats
 ) -> draw.Lot | None:
     """What to draw in the draft's place, if the row may end here."""
-    excess = saturate(saturate(weight * _target(survivors)) - _drafter(draft_probs, survivors.columns))
+    excess = saturate(
+        saturate(weight * _target(survivors)) - draw.drafted_probabilities(draft_probs, survivors.columns)
+    )
     mass = exact.from_fixed(exact.fixed(np.maximum(excess, _ZERO)).sum())
     if saturate(coin * (mass + (_ONE - weight))) > mass:
         return None

@@ -31,7 +31,7 @@ def _lot(row: Row, columns: Any, z: Floats, stream: noise.Stream) -> Lot:
 
 def plain_lot(row: Row, survivors: Survivors) -> Lot:
     if len(survivors) == 1:
-        return Lot(survivors.columns + row.vocab_start, _NO_GAP, row.seed, row.position, noise.Stream.DRAW)
+        return certain_lot(row, int(survivors.columns[0]) + row.vocab_start)
     return _lot(row, survivors.columns, survivors.z, noise.Stream.DRAW)
 
 
@@ -44,10 +44,15 @@ def excess_lot(row: Row, survivors: Survivors, excess: Floats) -> Lot:
     return _lot(row, survivors.columns, exact.log(excess), noise.Stream.RESIDUAL)
 
 
+def drafted_probabilities(draft_probs: Floats, columns: Any) -> Floats:
+    """A NaN or a negative one counts as 0."""
+    return np.maximum(exact.sanitize(draft_probs[columns]), F(0))
+
+
 def draft_lot(row: Row, survivors: Survivors, draft: int, draft_probs: Floats) -> tuple[Lot, bool]:
     """What to draw from after testing a draft that came from `draft_probs`, and whether it passed."""
     p = survivors.probabilities
-    q = np.maximum(exact.sanitize(draft_probs[survivors.columns]), F(0))
+    q = drafted_probabilities(draft_probs, survivors.columns)
     drafted = survivors.columns == draft - row.vocab_start
     if np.any(saturate(noise.coin(row.seed, row.position, noise.Stream.ACCEPT) * q[drafted]) < p[drafted]):
         return certain_lot(row, draft), True
