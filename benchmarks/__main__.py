@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         "--peers-from", type=_saved, metavar="JSON", help="for tuning: take the peers' times from a saved run"
     )
     source(
-        "--render", type=_saved, metavar="JSON", help="measure nothing; write a saved run's table and chart"
+        "--render", type=_saved, metavar="JSON", help="measure nothing; write a saved run's page and chart"
     )
     return parser
 
@@ -101,11 +101,14 @@ def main(arguments: list[str]) -> int:
             _borrow_peers(results, options.peers_from)
         with_peers = not (options.no_peers or options.peers_from)
         Run(results, options.out, with_peers).all(tasks, start + options.max_seconds)
-    (options.out / "results.md").write_text(report.markdown(results), "utf-8")
     print(summary(results), flush=True)
-    from . import chart  # last, so that a missing matplotlib loses nothing else
+    drawn = False
+    try:
+        from . import chart
 
-    chart.draw(results, options.out / "chart.png")
+        drawn = chart.draw(results, options.out / "chart.png")
+    finally:  # a missing matplotlib loses only the chart
+        (options.out / "results.md").write_text(report.markdown(results, drawn), "utf-8")
     return int(not results.tasks() or any(record.who == OURS for record in results.errors()))
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .report import number
 from .results import Results, Task
+from .tables import number
 from .workloads import BASIC, Cell
 
 _SERIES = {"gpusample, CUDA": "#1f63b5", "gpusample, Vulkan": "#8fbbe8", "fastest peer, CUDA": "#a3a3a3"}

@@ -1,24 +1,11 @@
-"""A run as Markdown, for users."""
+"""A run as a short page for users. Its JSON has the full figures."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-
-from .results import FLOOR, OURS, UNITS, Record, Results, Task
-from .targets import one_read
-from .workloads import VOCABULARY, WORKLOADS
-
-_INPUTS = {"real": "real rows", "normal": "N(0, 2) rows", "equal": "all-equal rows"}
-_MEASURES = {
-    "after-head": "GPU time added behind a model's head",
-    "wall": "wall time",
-    "from-numpy": "wall time from NumPy",
-    "scratch": "scratch memory",
-    "start": "first token, kernels on disk",
-    "cold": "first token, empty caches",
-    "warm-up": "`warm_up()`, empty caches",
-}
+from . import questions
+from .results import Results, Task
+from .tables import table
+from .workloads import VOCABULARY
 
 _METHOD = """\
 - Times run from logits to token. Ours is the public `Sampler.step` or `verify`, history push included, and
@@ -45,12 +32,6 @@ _AFTER_HEAD = """\
 """
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 2 else f"{value:.2f}"
-
-
 def caveats(results: Results) -> list[str]:
     """Why this run is not the whole, standard one."""
     about = results.about
@@ -61,6 +42,8 @@ def caveats(results: Results) -> list[str]:
         notes.append(f"The vocabulary is {about['vocab']:,}, not the usual {VOCABULARY:,}")
     if about.get("not_run"):
         notes.append(f"The run ended with {about['not_run']} cells left")
+    if errors := results.errors():
+        notes.append(f"Measurements that failed: {len(errors)}")
     timed = {record.who for record in results.records if record.value is not None}
     missing = [peer for peer in ("FlashInfer", "vLLM", "PyTorch") if peer not in timed]
     if missing and any(task.backend == "cuda" for task in results.tasks("gpu")):
@@ -68,122 +51,49 @@ def caveats(results: Results) -> list[str]:
     return notes
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = ["| " + " | ".join(str(entry).replace("|", "/") for entry in row) + " |" for row in rows]
-    return (
-        "\n".join(["| " + " | ".join(header) + " |", "|---" * len(header) + "|", *lines])
-        if lines
-        else "None."
-    )
+def _errors(results: Results) -> str:
+    """A line for each cause, since one fault can fail hundreds of cells."""
+    causes: dict[tuple[str, str], list[Task]] = {}
+    for record in results.errors():
+        causes.setdefault((record.name, str(record.error)), []).append(record.task)
+    rows = ([*cause, str(len(tasks)), str(tasks[0])] for cause, tasks in causes.items())
+    return table(["Who", "Error", "Cells", "The first"], rows)
 
 
-def series(results: Results, backend: str) -> dict[tuple[str, int, str], dict[str, list[Task]]]:
-    """GPU times by (inputs, vocabulary, dtype), then by workload, in order of rows."""
-    groups: dict[tuple[str, int, str], dict[str, list[Task]]] = defaultdict(lambda: defaultdict(list))
-    for task in results.tasks("gpu"):
-        cell = task.cell
-        if task.backend == backend and cell.rows in results.about["rows"]:
-            groups[cell.inputs, cell.vocab, cell.dtype][cell.workload].append(task)
-    order = list(WORKLOADS)
-    return {
-        key: {name: sorted(group[name]) for name in sorted(group, key=order.index)}
-        for key, group in groups.items()
-    }
+def _chapter(title: str, *parts: str) -> list[str]:
+    return [f"## {title}", *parts] if any(parts) else []
 
 
-def across(tasks: list[Task], value: Callable[[Task], float | None]) -> str:
-    values = [value(task) for task in tasks]
-    return " / ".join(map(number, values)) if any(values) else ""
-
-
-def _gpu_tables(results: Results) -> list[str]:
-    columns: dict[str, Callable[[Task], float | None]] = {
-        "FlashInfer": lambda task: results.value(task, "FlashInfer"),
-        "vLLM": lambda task: results.value(task, "vLLM"),
-        "PyTorch": lambda task: results.value(task, "PyTorch"),
-        "Times faster": results.speedup,
-    }
-    parts = []
-    for backend, title in (("cuda", "CUDA"), ("vulkan", "Vulkan")):
-        for (inputs, vocab, dtype), group in series(results, backend).items():
-            widest = max(group.values(), key=len)
-            used = {name: get for name, get in columns.items() if any(across(t, get) for t in group.values())}
-            rows = [
-                [
-                    name if len(tasks) == len(widest) else f"{name} ({rows_of(tasks)} rows)",
-                    across(tasks, results.value),
-                    *(across(tasks, get) for get in used.values()),
-                ]
-                for name, tasks in group.items()
-            ]
-            if limit := across(widest, lambda task: one_read(results, task)):
-                rows.append(["one read of the logits", limit, *[""] * len(used)])
-            parts.append(f"### {title}, {_INPUTS[inputs]}, {dtype}, vocabulary {vocab:,}")
-            parts.append(_table([f"µs at {rows_of(widest)} rows", OURS, *used], rows))
-    return parts
-
-
-def rows_of(tasks: list[Task]) -> str:
-    return " / ".join(str(task.cell.rows) for task in tasks)
-
-
-def _named(record: Record | None) -> str:
-    return f"{number(record.value)}, {record.name}" if record else ""
-
-
-def _other_table(results: Results) -> str:
-    rows = [
-        [
-            f"{_MEASURES[task.measure]}, {UNITS[task.measure]}",
-            task.backend,
-            task.cell,
-            number(results.value(task)),
-            _named(results.fastest_peer(task)),
-            f"{number(floor.value)}, {floor.route}" if (floor := results.best(task, FLOOR)) else "",
-        ]
-        for task in results.tasks()
-        if task.measure != "gpu"
-    ]
-    return _table(["Measure", "Backend", "Cell", OURS, "Fastest peer", "Floor"], rows)
-
-
-def peer_wins(results: Results) -> list[Task]:
-    return [task for task in results.tasks() if (results.speedup(task) or 1) < 1]
-
-
-def facts_of(results: Results) -> list[str]:
+def markdown(results: Results, with_chart: bool = False) -> str:
     about = results.about
+    versions = dict(about.get("versions", {}))
+    ours = f"gpusample {versions.pop('gpusample', '(version unknown)')}"
     facts = [f"{backend}: {device}" for backend, device in about.get("devices", {}).items()]
-    facts += [
-        f"An empty CUDA launch: {number(r.value)} µs" for r in results.records if r.route == "empty launch"
-    ][:1]
-    return facts
-
-
-def markdown(results: Results) -> str:
-    about = results.about
-    versions = ", ".join(f"{name} {version}" for name, version in about.get("versions", {}).items())
-    facts = [f"`{about['command']}`, {about.get('date')}", *facts_of(results), versions]
-    wins = ([t, number(results.value(t)), _named(results.fastest_peer(t))] for t in peer_wins(results))
-    errors = [[r.task, r.name, r.error] for r in results.errors()]
-    used = {task.cell.workload for task in results.tasks()}
+    facts += [", ".join(f"{name} {version}" for name, version in versions.items())]
+    compared = sum(results.value(t) is not None and bool(results.fastest_peer(t)) for t in results.tasks())
+    tally = f"A peer is faster in {len(results.peer_wins())} of the {compared} cells where one was timed."
     parts = [
         "# Benchmark",
-        "\n".join(f"- {fact}" for fact in [*facts, *(f"**{note}**" for note in caveats(results))]),
-        "## GPU time",
-        "Times faster is over the fastest peer; the other figures are µs.",
-        *_gpu_tables(results),
-        "## Wall time, memory and start-up",
-        _other_table(results),
-        "## Cells where a peer wins",
-        _table(["Cell", OURS, "Peer"], wins),
-        *(["## Errors", _table(["Cell", "Who", "Error"], errors)] if errors else []),
-        "## Workloads",
-        _table(
-            ["Name", "Settings"],
-            ([name, spec.description] for name, spec in WORKLOADS.items() if name in used),
+        f"{ours}, measured on {about.get('date', 'an unknown date')} by `{about['command']}`. "
+        "Every figure is in [results.json](results.json)."
+        + "\nA ratio such as (2.0x) is the fastest peer's time over ours: below 1, the peer wins."
+        * bool(compared),
+        "\n".join(f"- **{note}**" for note in caveats(results)),
+        "![GPU time beside the fastest peer](chart.png)" * with_chart,
+        *_chapter("Errors", _errors(results)),
+        *_chapter("GPU time", *questions.gpu_time(results)),
+        *_chapter(
+            "Wall time, memory and start-up",
+            questions.wall_time(results),
+            questions.start_up(results),
+            questions.memory(results),
         ),
+        "## Cells where a peer wins",
+        tally if compared else "No cell was compared with a peer.",
+        questions.peer_wins(results),
         "## Method",
-        _METHOD + _AFTER_HEAD * bool(results.tasks("after-head")),
+        "".join(f"- {fact}\n" for fact in facts if fact)
+        + _METHOD
+        + _AFTER_HEAD * bool(results.tasks("after-head")),
     ]
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))

@@ -76,9 +76,14 @@ class Results:
     def speedup(self, task: Task) -> float | None:
         """How many times faster than the fastest peer we are."""
         ours, peer = self.value(task), self.fastest_peer(task)
-        if not ours or not peer or not peer.value:
+        # A time behind the head is a difference, which noise can take to zero or below.
+        if not ours or not peer or not peer.value or min(ours, peer.value) < 0:
             return None
         return peer.value / ours
+
+    def peer_wins(self) -> list[Task]:
+        pairs = ((task, self.value(task), self.fastest_peer(task)) for task in self.tasks())
+        return [task for task, ours, peer in pairs if ours is not None and peer and (peer.value or 0) < ours]
 
     def errors(self) -> list[Record]:
         return [record for record in self.records if record.error]

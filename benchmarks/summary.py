@@ -3,10 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
-from .report import across, caveats, facts_of, number, peer_wins, rows_of, series
+from .report import caveats
 from .results import FLOOR, OURS, UNITS, Results, Task
+from .tables import grouped, in_order, number
 from .targets import Verdict, one_read, verdicts
+
+
+def _setup(task: Task) -> str:
+    return f"{task.backend} {task.cell.inputs} {task.cell.dtype} {task.cell.vocab}"
+
+
+def _across(tasks: list[Task], value: Callable[[Task], float | None]) -> str:
+    values = [value(task) for task in tasks]
+    return " / ".join(map(number, values)) if any(values) else ""
 
 
 def _tally(judged: list[Verdict]) -> str:
@@ -24,19 +35,22 @@ def _marked(results: Results, tasks: list[Task], judged: dict[Task, Verdict]) ->
 def summary(results: Results) -> str:
     everything = verdicts(results)
     judged = {verdict.task: verdict for verdict in everything}
-    lines = facts_of(results)
-    for backend in ("cuda", "vulkan"):
-        for (inputs, vocab, dtype), group in series(results, backend).items():
-            widest = max(group.values(), key=len)
-            limit = across(widest, lambda task: one_read(results, task)) if inputs == "real" else ""
-            title = f"{backend} {inputs} {dtype} {vocab}, µs at {rows_of(widest)} rows"
-            lines.append(title + f" (one read {limit})" * bool(limit))
-            for name, tasks in group.items():
-                must = across(tasks, lambda task: judged[task].must if task in judged else None)
-                faster = across(tasks, results.speedup)
-                line = f"{_marked(results, tasks, judged)}\t{'must ' * bool(must)}{must}\t"
-                line += f"x{faster}" * bool(faster)
-                lines.append(f"  {name:13}" + line.replace(" / ", "/").expandtabs(24).rstrip())
+    lines = [f"{backend}: {device}" for backend, device in results.about.get("devices", {}).items()]
+    if launch := next((record for record in results.records if record.route == "empty launch"), None):
+        lines.append(f"An empty CUDA launch: {number(launch.value)} µs")
+    asked = [task for task in results.tasks("gpu") if task.cell.rows in results.about["rows"]]
+    for setup, cells in grouped(sorted(asked, key=lambda task: task.backend), _setup).items():
+        group = grouped(in_order(cells), lambda task: task.cell.workload)
+        widest = max(group.values(), key=len)
+        limit = _across(widest, lambda task: one_read(results, task) if task.cell.inputs == "real" else None)
+        sizes = " / ".join(str(task.cell.rows) for task in widest)
+        lines.append(f"{setup}, µs at {sizes} rows" + f" (one read {limit})" * bool(limit))
+        for name, tasks in group.items():
+            must = _across(tasks, lambda task: judged[task].must if task in judged else None)
+            faster = _across(tasks, results.speedup)
+            line = f"{_marked(results, tasks, judged)}\t{'must ' * bool(must)}{must}\t"
+            line += f"x{faster}" * bool(faster)
+            lines.append(f"  {name:13}" + line.replace(" / ", "/").expandtabs(24).rstrip())
     for task in results.tasks():
         verdict, peer, floor = judged.get(task), results.fastest_peer(task), results.best(task, FLOOR)
         if task.measure != "gpu" and (task.measure != "scratch" or (verdict and verdict.failed)):
@@ -52,5 +66,5 @@ def summary(results: Results) -> str:
         )
     lines.append("Seconds: " + ", ".join(f"{name} {seconds:.1f}" for name, seconds in spent.items()))
     lines += caveats(results)
-    lines.append(f"{_tally(everything)} A peer wins {len(peer_wins(results))} cells. ! misses its must.")
+    lines.append(f"{_tally(everything)} A peer wins {len(results.peer_wins())} cells. ! misses its must.")
     return "\n".join(lines)

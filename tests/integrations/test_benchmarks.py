@@ -144,9 +144,10 @@ def test_a_saved_whole_grid_renders_without_pytorch(tmp_path):
     script = "import sys, runpy; sys.modules['torch'] = None; runpy.run_module('benchmarks', {}, '__main__')"
     options = ["--render", tmp_path / "saved.json", "--out", tmp_path]
     subprocess.run([sys.executable, "-c", script, *options], cwd=Path(__file__).parents[2], check=True)
-    wins = (tmp_path / "results.md").read_text("utf-8").split("## Cells where a peer wins")[1]
-    assert "| cuda gpu greedy x1 float32 | 50.0 | 40.0, vLLM (route) |" in wins
-    assert "gpu chat" not in wins
+    page, wins = (tmp_path / "results.md").read_text("utf-8").split("## Cells where a peer wins")
+    assert "| greedy, real rows | float32: 1 | 0.80x | 1 row, float32: 50.0 µs against 40.0 for vLLM" in wins
+    assert "| chat" not in wins
+    assert "](chart.png)" in page
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
