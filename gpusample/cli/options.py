@@ -13,7 +13,7 @@ from ..params import SamplingParams, read_document
 from ..presets import files
 from ..presets.keys import plain
 from ..presets.ollama import Modelfile
-from ..presets.request import GREEDY
+from ..presets.request import GREEDY, bias_bans
 from ..presets.sources import SOURCES, doubts
 from ..presets.text import NEEDS_VOCABULARY, Text, Tokenize
 from ..presets.topics import NEEDS_END_TOKENS, usual_marker
@@ -169,6 +169,7 @@ def _from_config(
         own = SamplingParams(**SOURCES[source].defaults) if source in SOURCES else SamplingParams()
         if defaults and (source in _WHOLE or isinstance(config, Modelfile)):
             own = own.replace(**{name: getattr(defaults, name) for name in (*_OF_THE_MODEL, *_MARKERS)})
+            own = own.replace(logit_bias=bias_bans(defaults) or None)
         elif defaults:
             own = defaults
         return own.replace(**{name: ids for name, ids in needed.items() if not getattr(own, name)})

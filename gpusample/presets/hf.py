@@ -91,7 +91,8 @@ def _read_sequence_bias(request: Request) -> None:
     longer = {ids: bias for ids, bias in biases.items() if len(ids) != 1 and bias != 0}
     request.ban(key, [ids for ids, bias in longer.items() if bias == -math.inf])
     if finite := [(ids, bias) for ids, bias in longer.items() if bias > -math.inf]:
-        request.changes[key] = finite
+        bans = [(ids, bias) for ids, bias in request.base.sequence_bias if bias == -math.inf]
+        request.changes[key] = [*bans, *finite]
 
 
 def _read_bans(request: Request) -> None:
@@ -105,6 +106,8 @@ def _read_bans(request: Request) -> None:
     suppressed = values.token_ids("suppress_tokens", settings.get("suppress_tokens", ()))
     request.ban("suppress_tokens", [[token] for token in suppressed])
     request.rename("begin_suppress_tokens", "begin_suppress_ids")
+    at_first = (*request.base.begin_suppress_ids, *request["begin_suppress_ids"])
+    request.changes["begin_suppress_ids"] = tuple(dict.fromkeys(at_first))
 
 
 def _forced_first(request: Request) -> dict[int, int]:

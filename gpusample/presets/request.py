@@ -37,6 +37,10 @@ def inside(key: str, nested: object, document: Mapping[Any, Any]) -> dict[Any, A
     return mapping(key, nested) | {each: value for each, value in document.items() if setting_of(each)}
 
 
+def bias_bans(settings: Settings) -> dict[int, float]:
+    return {token: bias for token, bias in (settings.logit_bias or {}).items() if bias == -math.inf}
+
+
 class Request:
     """One source's `settings`, and the `changes` that they make to the `base` parameters."""
 
@@ -121,7 +125,10 @@ class Request:
         self.changes["bad_words_ids"] = tuple(dict.fromkeys((*self["bad_words_ids"], *added)))
 
     def set_biases(self, name: str, pairs: Iterable[tuple[object, object]]) -> None:
-        """Reads (token id or text, bias) pairs. Text biases each of its tokens, and repeats add up."""
+        """Reads (token id or text, bias) pairs. Text biases each of its tokens, and repeats add up.
+
+        They replace the biases of the defaults, but for the bans among those.
+        """
         biases: dict[int, float] = {}
         for target, value in pairs:
             bias = values.bias(name, value)
@@ -129,7 +136,7 @@ class Request:
             for token in self.text.encode(name, target) if is_text else [values.token_id(name, target)]:
                 biases[token] = biases.get(token, 0.0) + bias
         if biases:
-            self.changes["logit_bias"] = FIELD_CHECKS["logit_bias"](name, biases)
+            self.changes["logit_bias"] = {**FIELD_CHECKS["logit_bias"](name, biases), **bias_bans(self.base)}
 
     def build(self, *, order: tuple[str, ...], penalize_prompt: str) -> Settings:
         """The parameters under the source's rules, which win over those of the defaults."""

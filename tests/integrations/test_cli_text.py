@@ -98,6 +98,13 @@ def test_ignore_eos_writes_past_the_end_token(write, tmp_path):
         assert f"[{count} tokens" in write.err
 
 
+@pytest.mark.parametrize("source", ["openai", "koboldcpp"])
+def test_a_configs_bias_lifts_no_ban_of_the_model(write, used, tmp_path, source):
+    (tmp_path / "generation_config.json").write_text('{"sequence_bias": [[[50], -Infinity]]}')
+    write("--from", source, config={"logit_bias": {"50": 100, "51": 1}})
+    assert used[0].logit_bias == {50: float("-inf"), 51: 1}
+
+
 def test_what_a_config_asks_beyond_sampling_gets_a_warning(write):
     write("--from", "llama-cpp", config={"stop": ["x"], "n_predict": 2, "grammar": "", "stream": True})
     assert [line.split()[3] for line in write.err.splitlines() if "warning" in line] == ["stop", "n_predict"]

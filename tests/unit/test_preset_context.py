@@ -1,5 +1,7 @@
 """Keys whose effect depends on other settings: the samplers that they tune, and the defaults."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -55,3 +57,24 @@ def test_the_mode_of_chosen_tokens_logprobs_is_not_dropped(strict):
         assert caught.value.name == "logprobs_mode"
     params = P.from_openai(chosen | {"post_sampling_probs": True, "top_k": 1}, strict=strict)
     assert gs.sample(LOGITS, params, backend="cpu").id_logprobs.tolist() == [[-np.inf]]
+
+
+@pytest.mark.parametrize(
+    ("reader", "body"),
+    [
+        (P.from_openai, {"logit_bias": {"3": 1, "0": 100}}),
+        (P.from_llama_cpp, {"logit_bias": [[3, 1], [0, 100]]}),
+        (P.from_hf, {"sequence_bias": [[[3], 1], [[0], 100]]}),
+    ],
+)
+def test_a_bias_replaces_the_defaults_biases_and_lifts_no_ban(reader, body):
+    params = reader(body, defaults=P(temperature=0, logit_bias={0: -math.inf, 1: -math.inf, 2: 9}))
+    assert params.logit_bias == {0: -math.inf, 1: -math.inf, 3: 1}
+    assert gs.sample(LOGITS, params, backend="cpu").tolist() == [3]
+
+
+def test_transformers_keys_lift_no_ban_of_the_defaults():
+    defaults = P(temperature=0, begin_suppress_ids=[0], sequence_bias=[([7, 1], -math.inf), ([7, 4], 9)])
+    body = {"begin_suppress_tokens": [2], "sequence_bias": [[[7, 1], 100], [[7, 5], 0.125]]}
+    assert gs.explain(LOGITS, P.from_hf(body, defaults=defaults), prompt=[7]).token == 3
+    assert P.from_hf({"begin_suppress_tokens": []}, defaults=defaults).begin_suppress_ids == (0,)
