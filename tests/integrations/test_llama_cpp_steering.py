@@ -153,6 +153,17 @@ def test_extra_takes_llama_cpps_keys_with_text(llama):
         {"banned_strings": ["a"]},
         {"dry_multipler": 1},
         {"adaptive_target": 0.4},
+        {"penalize_prompt": "repetition"},
+        {"penalize_prompt": "some"},
+        {"penalize_prompt": "all", "penalizePrompt": "none"},
+        {"rep_pen_range": 0},
+        {"rep_pen_slope": 0.7},
+        {"rep_pen_decay": 9},
+        {"logprobs_mode": "processed"},
+        {"post_sampling_probs": True},
+        {"grammar": 'root ::= "a"'},
+        {"n_predict": 5},
+        {"generation_settings": {"temperature": 1}},
     ],
     ids=str,
 )
@@ -160,6 +171,28 @@ def test_no_key_of_extra_is_dropped(llama, keys):
     with pytest.raises(gs.ParameterError, match=next(iter(keys))):
         llama.extra = keys
     assert llama.extra == P()
+
+
+@pytest.mark.parametrize(
+    "fields", [{"penalize_prompt": "all"}, {"penalize_prompt": "none", "repetition_compounds": True}], ids=str
+)
+def test_keys_of_extra_tune_a_calls_penalties(llama, fields):
+    biases = {70: 30, 71: 25, 300: 20}
+
+    def tokens(extra):
+        llama.extra = extra
+        llama.reset()
+        return drawn(llama, 12, temp=0, repeat_penalty=1.4)[0]
+
+    assert tokens(fields | {"logit_bias": biases}) == tokens(P(**fields, logit_bias=biases))
+    assert tokens(fields | {"logit_bias": biases}) != tokens({"logit_bias": biases})
+
+
+def test_processed_logprobs_are_refused_in_a_call_that_asks_for_logprobs(model_path):
+    llama = Llama(model_path, extra=P(logprobs_mode="processed"), logits_all=True, backend="cpu", **OPTIONS)
+    llama(PROMPT, max_tokens=1)
+    with pytest.raises(gs.ParameterError, match="logprobs_mode"):
+        llama(PROMPT, max_tokens=1, logprobs=1)
 
 
 def test_a_forced_end_beats_min_tokens(llama):

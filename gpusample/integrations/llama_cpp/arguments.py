@@ -8,12 +8,22 @@ from typing import Any
 from ...errors import ParameterError
 from ...inputs import values
 from ...params import SamplingParams
-from ...presets.keys import setting_of
+from ...presets.keys import PENALTIES, SETTINGS, setting_of
 from ...presets.llama_cpp import ORDER
+from ...presets.request import Request, mapping
+from ...presets.text import Text
 from ...rules.declared import FIELD_CHECKS
 from ...vocabulary import Vocabulary
 
-__all__ = ["arguments_of", "check_extra", "check_single_draw", "params_of", "read_extra", "refuse_unhonoured"]
+__all__ = [
+    "arguments_of",
+    "check_extra",
+    "check_logprobs",
+    "check_single_draw",
+    "params_of",
+    "read_extra",
+    "refuse_unhonoured",
+]
 
 _NEUTRAL = SamplingParams()
 # Our fields, and the arguments of `Llama.generate` that set them.
@@ -40,9 +50,12 @@ _NOT_EXTRA = {
 _NOT_EXTRA_KEYS = _NOT_EXTRA | {
     "mirostat": "pass mirostat_mode to each call",
     **dict.fromkeys(("dynatemp_low", "dynatemp_high"), "set dynatemp_range, around each call's temperature"),
-    "repeat_last_n": _NOT_EXTRA["penalty_window"],
+    **dict.fromkeys(("repeat_last_n", "repetition_penalty_range"), _NOT_EXTRA["penalty_window"]),
     "banned_strings": "pass banned_strings to Llama",
 }
+_RAW_LOGPROBS = "llama-cpp-python works out the logprobs itself, from the raw logits"
+# Fields that tune a call's penalties. llama.cpp's server has no keys for them.
+_PENALTY_RULES = ("penalize_prompt", "repetition_compounds")
 # What each argument asks for, and the values that do not.
 _REFUSED = {
     "mirostat_mode": ("a Mirostat other than 2", (0, 2)),
@@ -80,14 +93,42 @@ def check_extra(extra: SamplingParams) -> None:
             raise ParameterError(name, f"extra cannot set {name}; {remedy}")
 
 
-def read_extra(keys: Mapping[str, Any], vocabulary: Vocabulary, ends: Any) -> SamplingParams:
+def check_logprobs(arguments: Mapping[str, Any], extra: SamplingParams) -> None:
+    if arguments["logprobs"] is not None and extra.logprobs_mode != "raw":
+        raise ParameterError("logprobs_mode", f"extra's logprobs_mode cannot be honoured; {_RAW_LOGPROBS}")
+
+
+def _penalty_rules(request: Request) -> dict[str, Any]:
+    """The reader sees no call's penalties, so it would take what tunes them for idle."""
+    rules = {}
+    for name, value in request.settings.items():
+        key = request.spelled[name]
+        if name in _PENALTY_RULES:
+            rules[name] = FIELD_CHECKS[name](key, value)
+            if rules[name] == "repetition":  # the field's default, which stands for "none" here
+                raise values.refusal(key, '"all" or "none" in extra', value)
+        elif request.is_on(name) and set(SETTINGS[name].needs) & set(PENALTIES):
+            raise request.refuse(key, SETTINGS[name].what)
+    return rules
+
+
+def read_extra(given: Mapping[str, Any], vocabulary: Vocabulary, ends: Any) -> SamplingParams:
     """From the keys of llama.cpp's server."""
+    keys = mapping("extra", given)
     for key in keys:  # also at a neutral value, which a call's default would displace
         if (setting := setting_of(key)) and (remedy := _NOT_EXTRA_KEYS.get(setting.name)):
             raise ParameterError(key, f"extra cannot set {key}; {remedy}")
+    request = Request(keys, _NEUTRAL, Text())
+    rules = {"penalize_prompt": _NEUTRAL.penalize_prompt} | _penalty_rules(request)
+    for name, raw in (("logprobs_mode", "raw"), ("post_sampling_probs", False)):
+        if request.settings.get(name, raw) != raw:
+            key = request.spelled[name]
+            raise ParameterError(key, f"extra cannot set {key}; {_RAW_LOGPROBS}")
     defaults = SamplingParams(dry_window=SamplingParams.from_llama_cpp({}).dry_window, stop_token_ids=ends)
     extra = SamplingParams.from_llama_cpp(keys, defaults=defaults, vocabulary=vocabulary, strict=True)
-    return extra.replace(stop_token_ids=(), penalize_prompt=_NEUTRAL.penalize_prompt)
+    for key in request.unknown:  # even a strict reader leaves lengths, grammars and the like to its caller
+        raise ParameterError(key, f"extra cannot set {key}; it holds only sampling settings")
+    return extra.replace(stop_token_ids=(), **rules)
 
 
 def check_single_draw(arguments: Mapping[str, Any], params: SamplingParams, banned_strings: object) -> None:

@@ -22,7 +22,7 @@ from ...sampler import Sampler
 from ...vocabulary import Vocabulary
 from ...vocabulary.texts import MAX_WORDS, checked_texts
 from ..banned_strings import BannedStrings
-from .arguments import arguments_of, check_extra, check_single_draw, params_of, read_extra
+from .arguments import arguments_of, check_extra, check_logprobs, check_single_draw, params_of, read_extra
 from .formats import checked_formats
 from .generation import DeadEndError, Generation
 from .grammar import Matcher
@@ -109,6 +109,7 @@ class Llama(llama_cpp.Llama):
     def create_completion(self, *args: Any, **kwargs: Any) -> Any:
         # Checked here too, because a stream does nothing until it is read.
         arguments = arguments_of(super().create_completion, args, kwargs)
+        check_logprobs(arguments, self.extra)
         if arguments["stream"]:
             self._matcher(arguments)
         if arguments["logit_bias"] is not None:
