@@ -135,6 +135,22 @@ def test_beam_search_runs_as_before(stock, model, steps, caplog):
             model.generate(**arguments, **unheeded)
 
 
+@pytest.mark.parametrize("method", [{"num_beams": 3}, {"num_beams": 3, "do_sample": True}], ids=str)
+def test_a_patchs_graph_is_refused_where_transformers_decodes(model, method):
+    arguments = padded(PROMPT) | method | {"max_new_tokens": 2}
+    patch(model, graph=True)
+    with pytest.raises(gs.ParameterError, match=r"graph=True.*beam search") as caught:
+        model.generate(**arguments)
+    assert caught.value.name == "graph"
+    assert model.generate(**arguments, graph=False).shape == (2, 7)
+
+
+def test_an_assistants_graph_is_refused(model):
+    assistant = patch(tiny_model(seed=1), graph=True)
+    with pytest.raises(gs.ParameterError, match=r"graph=True.*assistant"):
+        model.generate(**padded(PROMPT[:1]), max_new_tokens=5, assistant_model=assistant)
+
+
 def test_unpatch_undoes_any_number_of_patches(stock, model, steps):
     assert patch(model, backend="cpu") is model
     unpatch(model)

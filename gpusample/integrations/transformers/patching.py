@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from transformers import GenerationMixin
 
 from ...backends.base import Device
+from ...errors import ParameterError
 from ...inputs import values
 from ...params import SamplingParams
 from .decoder import Decoder, banned_strings_in
@@ -28,6 +29,11 @@ def _checked_extra(name: str, extra: object) -> SamplingParams | None:
     if not isinstance(extra, SamplingParams | None):
         raise values.refusal(name, "a SamplingParams", extra)
     return extra
+
+
+def _refuse_graph(options: Options, reason: str) -> None:
+    if options.graph:
+        raise ParameterError("graph", f"graph=True cannot be honoured: {reason}")
 
 
 @dataclass(eq=False)
@@ -55,11 +61,13 @@ class _Patched:
         named = dict(zip(_AFTER_INPUTS, arguments[1:], strict=False)) | kwargs
         settings = set_in(self.model.generation_config) | set_in(named.get("generation_config")) | named
         if settings.get("is_assistant"):  # its drafts are only guesses
+            _refuse_graph(options, "an assistant drafts in transformers' own loop")
             return self.__wrapped__(*arguments, **kwargs)
         if other := other_method(settings):
             draws_nothing = other.name == "num_beams" and not settings.get("do_sample")
-            if own or graph or banned_strings_in(settings) or (extra and not draws_nothing):
+            if own or banned_strings_in(settings) or (extra and not draws_nothing):
                 raise other
+            _refuse_graph(options, str(other))
             _LOG.info("generate runs as transformers' own, because of %s", other.name)
             kwargs.pop("banned_strings", None)
             return self.__wrapped__(*arguments, **kwargs)
