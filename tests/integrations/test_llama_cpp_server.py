@@ -240,6 +240,13 @@ def test_lengths(client, key):
     assert chat(client, logit_bias={END: 100}, min_tokens=3, **{key: -1}).usage.completion_tokens == 3
 
 
+def test_lengths_count_in_llama_cpps_order(client):
+    lengths = {"max_tokens": 0, "max_completion_tokens": 4}
+    assert chat(client, **REPEATING, **lengths).usage.completion_tokens == 4
+    assert chat(client, **REPEATING, **lengths, n_predict=3).usage.completion_tokens == 3
+    assert complete(client, logit_bias={END: 100}, min_tokens=20, max_tokens=-1).usage.completion_tokens == 20
+
+
 def test_json(client):
     reply = client.chat.completions.parse(model="", messages=MESSAGES, response_format=Forecast)
     assert isinstance(reply.choices[0].message.parsed, Forecast)

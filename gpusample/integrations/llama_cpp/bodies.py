@@ -41,6 +41,7 @@ _WITHHELD = {
     "top_logprobs",
 }
 _BANNED = ("banned_strings", "banned_tokens")  # the second is koboldcpp's other name for them
+_LENGTHS = ("n_predict", "max_completion_tokens", "max_tokens")  # in llama.cpp's server the first one wins
 _JSON_WORDS = {"True": "true", "False": "false", "None": "null", "-inf to ban": "false to ban"}
 
 
@@ -71,12 +72,10 @@ class BodyReader:
         banned = BannedStrings(strings, self._vocabulary) if strings else None
         params = self._params(body)
         rest = {key: value for key, value in body.items() if key not in _WITHHELD}
-        for key in ("n", "best_of"):
+        for key in ("n", "n_cmpl", "best_of"):
             if rest.get(key, 1) != 1:
                 raise ParameterError(key, f"{key} must be 1 here; send a request for each completion")
-        for key in ("n_predict", "max_completion_tokens"):
-            if key in rest:
-                rest["max_tokens"] = values.integer(key, rest[key], -1) % 2**31  # -1 is no limit
+        rest |= _length(rest)
         if "json_schema" in rest:
             if rest.get("grammar"):
                 raise ParameterError("json_schema", "json_schema and grammar are both set; leave one out")
@@ -117,6 +116,18 @@ class BodyReader:
         request = _validated(kind, rest | {"logprobs": logprobs is not None, "top_logprobs": logprobs})
         formats = checked_formats(self._tokens, dict(request) | {"response_format": response_format})
         return request.model_copy(update=formats)
+
+
+def _length(body: dict[str, Any]) -> dict[str, int | None]:
+    """For 0 llama.cpp only reads the prompt, where llama-cpp-python would write without limit."""
+    lengths = [(key, values.integer(key, body[key], -1)) for key in _LENGTHS if key in body]
+    if not lengths:
+        return {}
+    key, count = lengths[0]
+    if count == 0:
+        message = f"{key} of 0 asks for no tokens, and this server writes at least one"
+        raise ParameterError(key, f"{message}; send 1, or -1 for no limit")
+    return {"max_tokens": None if count == -1 else count}
 
 
 def _with_plain_content(message: dict[str, Any]) -> dict[str, Any]:
