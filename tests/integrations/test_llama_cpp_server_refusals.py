@@ -74,6 +74,12 @@ def test_a_bad_key_is_a_400_that_names_it(client, stream, body):
     assert not re.search(r"\b(None|True|False|SamplingParams)\b|\w=|\brow \d|-inf", message)
 
 
+@pytest.mark.parametrize("body", [{"penalize_nl": False}, {"tfs_z": 2}, {"mirostat_mode": 0}], ids=str)
+def test_what_llama_cpp_passes_over_is_no_bad_key(client, body):
+    replies = [complete(client, repeat_penalty=1.5, **each) for each in (body, {})]
+    assert replies[0].choices == replies[1].choices
+
+
 @pytest.mark.parametrize(
     ("message", "cause"),
     [({"role": "king"}, "a role must be"), ({"role": "user", "content": 5}, "valid string")],

@@ -15,15 +15,7 @@ from ...presets.text import Text
 from ...rules.declared import FIELD_CHECKS
 from ...vocabulary import Vocabulary
 
-__all__ = [
-    "arguments_of",
-    "check_extra",
-    "check_logprobs",
-    "check_single_draw",
-    "params_of",
-    "read_extra",
-    "refuse_unhonoured",
-]
+__all__ = ["arguments_of", "check_extra", "check_logprobs", "check_single_draw", "params_of", "read_extra"]
 
 _NEUTRAL = SamplingParams()
 # Our fields, and the arguments of `Llama.generate` that set them.
@@ -64,7 +56,7 @@ _REFUSED = {
 }
 
 
-def refuse_unhonoured(arguments: Mapping[str, Any]) -> None:
+def _refuse_unhonoured(arguments: Mapping[str, Any]) -> None:
     for name, (what, honoured) in _REFUSED.items():
         if name in arguments and arguments[name] not in honoured:
             raise ParameterError(name, f"{name} asks for {what}, which gpusample cannot honour; leave it out")
@@ -83,7 +75,7 @@ def arguments_of(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     signature, defaults = _signature(method.__func__)
     if args or not kwargs.keys() <= defaults.keys():  # not so for `sample`, which runs for each token
         kwargs = signature.bind(*args, **kwargs).arguments
-    refuse_unhonoured(kwargs)
+    _refuse_unhonoured(kwargs)
     return defaults | kwargs
 
 

@@ -15,7 +15,6 @@ from ...presets.request import mapping
 from ...rules.settings import check_vocabulary
 from ...vocabulary.texts import MAX_WORDS, checked_texts
 from ..banned_strings import BannedStrings
-from .arguments import refuse_unhonoured
 from .formats import checked_formats, schema_grammar
 from .grammar import Matcher
 from .model import Llama
@@ -93,7 +92,6 @@ class BodyReader:
         return params.replace(stop_token_ids=(), logprobs=logprobs), banned, request
 
     def _params(self, body: dict[str, Any]) -> SamplingParams:
-        refuse_unhonoured(body)
         biases = body.get("logit_bias")
         if body.get("logit_bias_type") == "tokens" and isinstance(biases, Mapping):
             body = body | {"logit_bias": list(biases.items())}  # in a pair, "7" is text
