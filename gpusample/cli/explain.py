@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..engine.dispatch import get_device
 from ..errors import ParameterError
 from ..explainer import explain
 from ..explaining.explanation import require_matplotlib
@@ -44,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
     _check_one_step(args, config)
     if args.plot:
         _check_plot(args.plot)
+    if args.backend is not None:  # it cannot change the token, but generate would refuse a wrong one
+        get_device(args.backend)
     model, tokenizer = prompting.load(args.model, args.model_device)
 
     import torch

@@ -128,6 +128,7 @@ def test_without_matplotlib_only_the_picture_is_missing(monkeypatch, capsys):
         (["Hi", "--plot", "step.txt"], "--plot"),
         (["Hi", "--plot", "absent/step.png"], "absent"),
         (["Hi", "--top-p", "2"], "top_p"),
+        (["Hi", "--backend", "nonsense"], "backend"),
         (["Hi", "--banned-strings", "a"], "banned_strings"),
         (["Hi", "--logprobs", "0"], "logprobs"),
         ([""], "prompt"),
