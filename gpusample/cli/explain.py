@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         _check_plot(args.plot)
     if args.backend is not None:  # it cannot change the token, but generate would refuse a wrong one
         get_device(args.backend)
-    model, tokenizer = prompting.load(args.model, args.model_device)
+    model, tokenizer = prompting.load(args)
 
     import torch
 

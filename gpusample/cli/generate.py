@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> int:
     config = options.read_config(args)
     banned_strings = prompting.banned_strings(args, config)
     device = get_device(args.backend)
-    model, tokenizer = prompting.load(args.model, args.model_device)
+    model, tokenizer = prompting.load(args)
 
     from transformers import TextStreamer
 

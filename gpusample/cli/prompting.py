@@ -47,15 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_options(parser)
 
 
-def load(name: str, device: str | None) -> tuple[Any, Any]:
+def load(args: argparse.Namespace) -> tuple[Any, Any]:
     if not all(importlib.util.find_spec(module) for module in ("torch", "transformers")):
         raise GpuSampleError(
-            "generate needs PyTorch and transformers: install gpusample's transformers extra"
+            f"{args.command} needs PyTorch and transformers: install gpusample's transformers extra"
         )
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    name, device = args.model, args.model_device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         # Most CPUs only emulate the half-precision types.
         model: Any = AutoModelForCausalLM.from_pretrained(

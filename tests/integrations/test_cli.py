@@ -269,10 +269,12 @@ def test_ctrl_c_is_quiet(cli, monkeypatch):
     assert (status, err) == (130, "")
 
 
-def test_generate_without_pytorch_names_the_extra(cli, monkeypatch):
+@pytest.mark.parametrize("command", ["generate", "explain"])
+def test_a_command_without_pytorch_names_the_extra(cli, monkeypatch, command):
     monkeypatch.setitem(sys.modules, "torch", None)
-    status, _, err = cli("generate", "--backend", "cpu")
+    status, _, err = cli(command, "--backend", "cpu")
     assert status == 1
+    assert f"{command} needs PyTorch" in err
     assert "transformers extra" in err
 
 
