@@ -4,7 +4,6 @@ import argparse
 import sys
 
 from ..engine.dispatch import get_device
-from ..presets.keys import SETTINGS, setting_of
 from ..vocabulary import Vocabulary
 from . import options, prompting
 
@@ -23,8 +22,7 @@ def run(args: argparse.Namespace) -> int:
     from ..integrations.transformers import generate
 
     params = prompting.params_from(args, config, model, Vocabulary.from_tokenizer(tokenizer))
-    if SETTINGS["ignore_eos"] in map(setting_of, config or ()):
-        model.generation_config.eos_token_id = None  # the stop tokens that the reader left end the text
+    prompting.heed_ignore_eos(config, model)
     inputs = prompting.encode(args, model, tokenizer)
     output = generate(
         model,

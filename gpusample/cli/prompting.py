@@ -11,6 +11,7 @@ from ..inputs import values
 from ..params import SamplingParams
 from ..presets import files
 from ..presets.banned_strings import take_banned_strings
+from ..presets.keys import SETTINGS, setting_of
 from ..vocabulary import Vocabulary
 from ..vocabulary.texts import MAX_BREAKERS, MAX_WORDS, checked_texts
 from . import options
@@ -130,3 +131,8 @@ def params_from(args: argparse.Namespace, config: Any, model: Any, vocabulary: V
     if params.seed is None:
         changes["seed"] = secrets.randbits(32)  # picked here, so that it can be printed
     return params.replace(**changes)
+
+
+def heed_ignore_eos(config: dict[str, Any] | None, model: Any) -> None:
+    if SETTINGS["ignore_eos"] in map(setting_of, config or ()):
+        model.generation_config.eos_token_id = None  # the stop tokens that the reader left end the text

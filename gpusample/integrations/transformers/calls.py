@@ -10,7 +10,7 @@ from ...errors import ParameterError
 from ...inputs import values
 from ...params import SamplingParams
 from .decoder import Decoder
-from .job import Options
+from .job import Job, Options
 from .methods import other_method, refusal, set_in
 from .patching import unpatched_generate
 from .translation import SETTING_OF, Translation
@@ -35,7 +35,28 @@ def generate(
     `params`, one set for all prompts or one for each, replaces the model's own sampling settings.
     `vocab_size` leaves out a model's padding columns. What cannot be honoured raises `ParameterError`.
     """
-    options = Options.checked(backend, plan, vocab_size, graph)
+    return _call(Decoder, model, params, inputs, Options.checked(backend, plan, vocab_size, graph), kwargs)
+
+
+class _Unstarted(Decoder):
+    def _run(self, job: Job, inputs_tensor: Any) -> Job:
+        return job
+
+
+def prepared_job(model: Any, params: SamplingParams, **kwargs: Any) -> Job:
+    """What `generate` would run: each row's parameters, and the processors that are left to transformers."""
+    job: Job = _call(_Unstarted, model, params, None, Options("cpu", "auto", None, False), kwargs)
+    return job
+
+
+def _call(
+    kind: type[Decoder],
+    model: Any,
+    params: SamplingParams | Iterable[SamplingParams],
+    inputs: Any,
+    options: Options,
+    kwargs: dict[str, Any],
+) -> Any:
     given = list(params) if isinstance(params, Iterable) else params
     all_params = given if isinstance(given, list) else [given]
     if not all(isinstance(each, SamplingParams) for each in all_params):
@@ -56,5 +77,5 @@ def generate(
     kwargs["min_length"] = 0  # None breaks inputs_embeds
     # Only sampling returns several sequences for a prompt.
     kwargs["do_sample"] = (settings.get("num_return_sequences") or 1) > 1
-    decoder = Decoder(options, settings, lambda processors, *_: Translation(given, processors))
+    decoder = kind(options, settings, lambda processors, *_: Translation(given, processors))
     return decoder.call(unpatched_generate(model), inputs, kwargs)
