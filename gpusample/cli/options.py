@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -11,9 +11,10 @@ from ..engine.runtime import PLANS
 from ..errors import ParameterError
 from ..params import SamplingParams, read_document
 from ..presets import files
-from ..presets.keys import plain
+from ..presets.keys import plain, setting_of
 from ..presets.ollama import Modelfile
 from ..presets.request import GREEDY, bias_bans
+from ..presets.source import meanings
 from ..presets.sources import SOURCES, doubts
 from ..presets.text import NEEDS_VOCABULARY, Text, Tokenize
 from ..presets.topics import NEEDS_END_TOKENS, usual_marker
@@ -159,6 +160,15 @@ def params_from(
     return params.replace(**(GREEDY | flags if flags.get("temperature") == 0 else flags))
 
 
+def _left_behind(unread: Sequence[str], flags: dict[str, Any]) -> Iterator[str]:
+    """The config is read before the flags, so it cannot tune a sampler that only they turn on."""
+    for key in unread:
+        if (setting := setting_of(key)) and setting.what not in meanings(flags):
+            on = (name for name in setting.needs if name in flags and flags[name] != FIELDS[name].default)
+            if name := next(on, None):
+                yield f"{key} is not applied: it tunes --{name.replace('_', '-')}, which the file leaves off"
+
+
 def _from_config(
     args: argparse.Namespace, config: dict[str, Any], defaults: SamplingParams | None, text: Text
 ) -> SamplingParams:
@@ -181,7 +191,7 @@ def _from_config(
         for key, value in reading.unknown.items()
         if value and "prompt" in args and plain(str(key)) in _SHAPING_A_TEXT
     ]
-    for doubt in (*doubts(reading), *unapplied):
+    for doubt in (*doubts(reading), *unapplied, *_left_behind(reading.unread, given_flags(args))):
         print(f"gpusample: warning: {args.config}: {doubt}", file=sys.stderr)
     params: SamplingParams = reading.params
     return params

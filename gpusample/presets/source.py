@@ -1,7 +1,7 @@
 """How a program's reader is declared, and what happens around every one."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -39,6 +39,7 @@ class Reading(NamedTuple):
     params: Any
     unknown: dict[Any, Any]  # what is in no row of the table
     idle: dict[str, str]  # keys that are on, and why their own program passes over them
+    unread: tuple[str, ...] = ()  # keys that tune a sampler that is off, and left no trace in `params`
 
 
 def read(source: Source, document: object, base: Settings, text: Text, *, unquote: bool = False) -> Reading:
@@ -58,7 +59,26 @@ def read(source: Source, document: object, base: Settings, text: Text, *, unquot
     except ParameterError as error:
         key = request.spelled.get(error.name, error.name)
         raise ParameterError(key, str(error).replace(error.name, key, 1)) from None
-    return Reading(params, request.unknown, request.idle)
+    return Reading(params, request.unknown, request.idle, _unread(request, params))
+
+
+def meanings(fields: Iterable[str]) -> set[str]:
+    return {setting.what for setting in map(setting_of, fields) if setting}
+
+
+def _is_idle(setting: Setting, params: Settings) -> bool:
+    return bool(setting.needs) and all(
+        getattr(params, field) == getattr(NEUTRAL, field) for field in setting.needs
+    )
+
+
+def _unread(request: Request, params: Settings) -> tuple[str, ...]:
+    taken = meanings(request.changes)
+    return tuple(
+        key
+        for name, key in request.spelled.items()
+        if request.is_on(name) and _is_idle(SETTINGS[name], params) and SETTINGS[name].what not in taken
+    )
 
 
 def _unquoted(key: object, value: object) -> object:
@@ -80,7 +100,7 @@ def _literal(value: object) -> object:
 
 
 def _refuse_unless_idle(source: Source, setting: Setting, params: Settings) -> None:
-    if setting.needs and all(getattr(params, field) == getattr(NEUTRAL, field) for field in setting.needs):
+    if _is_idle(setting, params):
         return
     keys = [key for name, key in source.spellings.items() if SETTINGS[name].what == setting.what]
     if keys and not setting.remedy:

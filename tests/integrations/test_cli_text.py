@@ -111,6 +111,20 @@ def test_what_a_config_asks_beyond_sampling_gets_a_warning(write):
     assert "leave logprobs out" in write("--from", "openai", config={"logprobs": 2}, status=2)
 
 
+def test_a_key_that_tunes_what_only_a_flag_turns_on_gets_a_warning(write, used):
+    config = {"dry_base": 3, "dry_allowed_length": 4, "xtc_threshold": 0.3, "penalize_prompt": "none"}
+
+    def warned(*flags):
+        write("--from", "openai", *flags, config=config)
+        return [line.split()[3] for line in write.err.splitlines() if "warning" in line]
+
+    assert warned() == warned("--dry-multiplier", "0") == []
+    assert warned("--presence-penalty", "1") == ["penalize_prompt"]
+    assert warned("--dry-multiplier", "1", "--dry-allowed-length", "3") == ["dry_base"]
+    assert warned("--xtc-probability", "1") == []
+    assert used[-1].xtc_threshold == 0.3
+
+
 def test_bad_words_from_a_flag_and_from_a_request(write):
     word = write(*LETTERS)[:2]
     assert word not in write(*LETTERS, "--bad-words", word)
