@@ -314,6 +314,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define JUST_BELOW 9.999995e-01f
 #define NAN_BITS 0x7fc00000u
 #define DRAFT_PASSED INFINITE_KEY  // above every other value
+#define WEIGHTLESS -80.0f  // a z whose mass and depth round to 0
 #define PART_WORDS 12u
 #define LONG_PASS 2048u
 
@@ -328,7 +329,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, turn, first_row, status_at, token_counts_at, chunks, chunk_shift, most_singles, scratch_stride, nans_at, raw_at, matches_at, parts_at, parts, splits_done; };
+struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, turn, first_row, status_at, token_counts_at, chunks, chunk_shift, most_singles, scratch_stride, nans_at, raw_at, matches_at, parts_at, gathered_at, most_gathered, parts, splits_done; };
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];
@@ -452,8 +453,7 @@ DEVICE float saturate(float value) { return limited(value, LARGEST_SCORE); }
 
 DEVICE float bounded(float value) { return limited(value, LARGEST_FLOAT); }
 
-DEVICE float exact_exp2(float power) {
-    power = min(max(power, -125.0f), 125.0f);
+DEVICE float moderate_exp2(float power) {  // from -125 to 125
     float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
     float x = sub(power, sub(shifted, 12582912.0f));
     float total = 1.5461448e-04f;
@@ -466,6 +466,8 @@ DEVICE float exact_exp2(float power) {
 
     return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
 }
+
+DEVICE float exact_exp2(float power) { return moderate_exp2(min(max(power, -125.0f), 125.0f)); }
 
 DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
@@ -528,6 +530,11 @@ DEVICE uint ordered(float value) {
     return bits ^ (uint(int(bits) >> 31) | SIGN);
 }
 
+DEVICE uint key_of(uint bits) {
+    float score = sanitize(bits);
+    return score == -HUGE ? 0u : ordered(score);
+}
+
 DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
 
 DEVICE uint order_of(uint bits) { return ordered(uintBitsToFloat(bits)); }
@@ -555,6 +562,8 @@ DEVICE Span span_of(uvec2 first, uvec2 last) {
     span.last = last;
     return span;
 }
+
+DEVICE Span no_ranks() { return span_of(WIDE_ZERO, WIDE_MOST); }
 
 DEVICE bool holds(Span span, uvec2 rank) {
     bool behind = wide_less(rank, span.last), ahead = wide_less(span.first, rank);
@@ -1503,6 +1512,14 @@ DEVICE bool is_all_ties(Pack pack, uint members) {
     return differences == 0u;
 }
 
+// How many were added, or asked to be.
+DEVICE uint count_candidates(INOUT(Listing) listing) {
+    barrier();
+    uint count = claims[1] - listing.claimed.y;
+    listing.claimed.y += count;
+    return count;
+}
+
 struct Totals {
     uint count;
     uvec2 mass;
@@ -1613,6 +1630,8 @@ DEVICE float gap_to(Survivors kept, uint key) { return saturate(sub(score_of(kep
 DEVICE uint spread_exponent(Survivors kept) {
     return min(SPREAD_BITS + 253u - (floatBitsToUint(gap_to(kept, kept.span.last.y)) >> 23), 253u);
 }
+
+DEVICE float spread_unit(Survivors kept) { return uintBitsToFloat(spread_exponent(kept) << 23); }
 
 DEVICE void keep_first(Row row, INOUT(Stage) stage) { stage.cut = cut_at_count(BY_RANK, 1u); }
 
@@ -1980,7 +1999,7 @@ struct Binned { Span seen; uint bin; uvec2 weight; };
 
 DEVICE Binned nothing_binned() {
     Binned binned;
-    binned.seen = span_of(WIDE_ZERO, WIDE_MOST);
+    binned.seen = no_ranks();
     binned.bin = 0u;
     binned.weight = WIDE_ZERO;
     return binned;
@@ -2007,8 +2026,7 @@ DEVICE void add_mass(INOUT(Totals) totals, Stage stage, uint asks, uvec2 rank, u
 }
 
 DEVICE void add_spread(INOUT(Totals) totals, Stage stage, uvec2 rank, uint run) {
-    float unit = uintBitsToFloat(spread_exponent(stage.kept) << 23);
-    uint steps = uint(add(saturate(mul(gap_to(stage.kept, rank.y), unit)), 0.5f));
+    uint steps = uint(add(saturate(mul(gap_to(stage.kept, rank.y), spread_unit(stage.kept))), 0.5f));
     totals.count += run;
     totals.depth = wide_add(totals.depth, uvec2(steps * run, 0u));
     totals.squares = wide_add(totals.squares, wide_product(steps, steps * run));
@@ -2167,15 +2185,19 @@ DEVICE void conclude(Row row, bool has_nan, Stage stage, Winner winner) {
 }
 
 // `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
-// `long_passes` have been split so far.
-struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; uint long_passes; Listing listing; };
+// `long_passes` have been split so far, and scratch holds the tokens of the span `gathered`.
+struct Source {
+    bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing;
+    uint long_passes; Span gathered; uint gathered_count;
+};
 
 DEVICE Source source_of(bool raw, uint chunk_count, Listing listing) {
     Source source;
     source.raw = raw;
     source.maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
     source.chunk_count = chunk_count;
-    source.too_many = source.long_passes = 0u;
+    source.too_many = source.long_passes = source.gathered_count = 0u;
+    source.gathered = no_ranks();
     source.listing = listing;
     return source;
 }
@@ -2192,21 +2214,6 @@ DEVICE Sweep plan_sweep(INOUT(Source) source, Span span) {
     return covering(sweep_of_list(source.listing, source.maxima, source.chunk_count, source.raw), source.listing, span);
 }
 
-// A collective: a key that the stage's cut does not go past, since the chunks' best tokens alone reach it there. The first
-// bin is for ties with the best. For a cut by nearness it is such a nearness.
-DEVICE uint bound_for_cut(Source source, Stage stage) {
-    uint best = stage.kept.best, most = min(best, stage.kept.span.first.y - 1u);  // a tie with the first may be gone
-    bool by_nearness = stage.cut.order == BY_NEARNESS;
-    ROLLED for (uint chunk = thread_id(); chunk < source.chunk_count; chunk += WORKGROUP_SIZE) {
-        uint key = scratch[source.maxima + chunk], bin = max(bin_below(best, key), uint(key != best));
-        if (by_nearness) bin = bin_of(uintBitsToFloat(~nearness_of(z_of(stage.kept, key), stage.centre)));
-        if (key - 1u < most && (!by_nearness || key > stage.kept.span.last.y)) histogram_add(bin, weight_of(stage, key));
-    }
-    Crossing crossing = histogram_crossing(stage.cut.target);
-    if (by_nearness) return crossing.found && crossing.bin + 1u != WORKGROUP_SIZE ? ~floatBitsToUint(bin_end(crossing.bin)) : SIGN;
-    return !crossing.found ? LOWEST_KEY : crossing.bin == 0u ? best : bound_below(best, crossing.bin);
-}
-
 // A bit for each token whose noise might let it win.
 DEVICE uint hopefuls_of(Pack pack, Survivors kept, Draw draw, float least) {
     HighWords high = high_words(draw.dice, vocab_start + pack.column);
@@ -2220,9 +2227,144 @@ DEVICE uint hopefuls_of(Pack pack, Survivors kept, Draw draw, float least) {
     return hopefuls;
 }
 
+DEVICE float member_or(Pack pack, uint members, uint i, float otherwise) {
+    return uintBitsToFloat(either_if_any(members & 1u << i, pack.scores.bits[i], floatBitsToUint(otherwise)));
+}
+
+// Under such a factor, a gap that is saturated weighs nothing, and one near the subnormals counts as none.
+DEVICE bool is_moderate(float factor) { return factor >= 9.094947e-13f && factor <= 1.0995116e+12f; }
+
+// Sums of to_fixed, for values below 64: of their multiples of 2^-16, and of what is left, which may be negative.
+struct Limbs { uint high; int low; };
+
+DEVICE void add_to_limbs(INOUT(Limbs) limbs, float value) {
+    float shifted = add(value, 192.0f), rest = sub(value, sub(shifted, 192.0f));
+    limbs.high += floatBitsToUint(shifted) - floatBitsToUint(192.0f);
+    limbs.low += int(floor(mul(rest, 2.1990233e+12f))) + 1 >> 1;
+}
+
+DEVICE uvec2 joined_limbs(Limbs limbs) {
+    return wide_add(wide_shifted(limbs.high, 24u), uvec2(uint(limbs.low), uint(limbs.low >> 31)));
+}
+
+DEVICE void add_pack_mass(INOUT(Totals) totals, Stage stage, uint asks, Pack pack, uint members) {
+    Limbs mass, depth;
+    mass.high = depth.high = 0u;
+    mass.low = depth.low = 0;
+    float z[PACK], weights[PACK];
+    z[0] = mul(sub(member_or(pack, members, 0u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
+    z[0] = max(z[0], WEIGHTLESS);
+    weights[0] = moderate_exp2(mul(z[0], LOG2_E));
+    add_to_limbs(mass, weights[0]);
+    z[1] = mul(sub(member_or(pack, members, 1u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
+    z[1] = max(z[1], WEIGHTLESS);
+    weights[1] = moderate_exp2(mul(z[1], LOG2_E));
+    add_to_limbs(mass, weights[1]);
+    z[2] = mul(sub(member_or(pack, members, 2u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
+    z[2] = max(z[2], WEIGHTLESS);
+    weights[2] = moderate_exp2(mul(z[2], LOG2_E));
+    add_to_limbs(mass, weights[2]);
+    z[3] = mul(sub(member_or(pack, members, 3u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
+    z[3] = max(z[3], WEIGHTLESS);
+    weights[3] = moderate_exp2(mul(z[3], LOG2_E));
+    add_to_limbs(mass, weights[3]);
+    z[4] = mul(sub(member_or(pack, members, 4u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
+    z[4] = max(z[4], WEIGHTLESS);
+    weights[4] = moderate_exp2(mul(z[4], LOG2_E));
+    add_to_limbs(mass, weights[4]);
+    z[5] = mul(sub(member_or(pack, members, 5u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
+    z[5] = max(z[5], WEIGHTLESS);
+    weights[5] = moderate_exp2(mul(z[5], LOG2_E));
+    add_to_limbs(mass, weights[5]);
+    z[6] = mul(sub(member_or(pack, members, 6u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
+    z[6] = max(z[6], WEIGHTLESS);
+    weights[6] = moderate_exp2(mul(z[6], LOG2_E));
+    add_to_limbs(mass, weights[6]);
+    z[7] = mul(sub(member_or(pack, members, 7u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
+    z[7] = max(z[7], WEIGHTLESS);
+    weights[7] = moderate_exp2(mul(z[7], LOG2_E));
+    add_to_limbs(mass, weights[7]);
+    totals.mass = wide_add(totals.mass, joined_limbs(mass));
+    if ((asks & ASK_DEPTH) == 0u) return;
+    add_to_limbs(depth, abs(mul(weights[0], sub(stage.centre, z[0]))));
+    add_to_limbs(depth, abs(mul(weights[1], sub(stage.centre, z[1]))));
+    add_to_limbs(depth, abs(mul(weights[2], sub(stage.centre, z[2]))));
+    add_to_limbs(depth, abs(mul(weights[3], sub(stage.centre, z[3]))));
+    add_to_limbs(depth, abs(mul(weights[4], sub(stage.centre, z[4]))));
+    add_to_limbs(depth, abs(mul(weights[5], sub(stage.centre, z[5]))));
+    add_to_limbs(depth, abs(mul(weights[6], sub(stage.centre, z[6]))));
+    add_to_limbs(depth, abs(mul(weights[7], sub(stage.centre, z[7]))));
+    totals.depth = wide_add(totals.depth, joined_limbs(depth));
+}
+
+DEVICE void add_pack_spread(INOUT(Totals) totals, Stage stage, Pack pack, uint members) {
+    float best = score_of(stage.kept.best), unit = spread_unit(stage.kept);
+    uint sum = 0u, steps;
+    steps = uint(add(mul(sub(best, member_or(pack, members, 0u, best)), unit), 0.5f));
+    sum += steps;
+    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
+    steps = uint(add(mul(sub(best, member_or(pack, members, 1u, best)), unit), 0.5f));
+    sum += steps;
+    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
+    steps = uint(add(mul(sub(best, member_or(pack, members, 2u, best)), unit), 0.5f));
+    sum += steps;
+    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
+    steps = uint(add(mul(sub(best, member_or(pack, members, 3u, best)), unit), 0.5f));
+    sum += steps;
+    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
+    steps = uint(add(mul(sub(best, member_or(pack, members, 4u, best)), unit), 0.5f));
+    sum += steps;
+    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
+    steps = uint(add(mul(sub(best, member_or(pack, members, 5u, best)), unit), 0.5f));
+    sum += steps;
+    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
+    steps = uint(add(mul(sub(best, member_or(pack, members, 6u, best)), unit), 0.5f));
+    sum += steps;
+    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
+    steps = uint(add(mul(sub(best, member_or(pack, members, 7u, best)), unit), 0.5f));
+    sum += steps;
+    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
+    totals.depth = wide_add(totals.depth, uvec2(sum, 0u));
+}
+
+DEVICE void add_pack_ends(INOUT(Totals) totals, Pack pack, uint members) {
+    float most = -HUGE, least = HUGE;
+    most = max(most, member_or(pack, members, 0u, -HUGE));
+    least = min(least, member_or(pack, members, 0u, HUGE));
+    most = max(most, member_or(pack, members, 1u, -HUGE));
+    least = min(least, member_or(pack, members, 1u, HUGE));
+    most = max(most, member_or(pack, members, 2u, -HUGE));
+    least = min(least, member_or(pack, members, 2u, HUGE));
+    most = max(most, member_or(pack, members, 3u, -HUGE));
+    least = min(least, member_or(pack, members, 3u, HUGE));
+    most = max(most, member_or(pack, members, 4u, -HUGE));
+    least = min(least, member_or(pack, members, 4u, HUGE));
+    most = max(most, member_or(pack, members, 5u, -HUGE));
+    least = min(least, member_or(pack, members, 5u, HUGE));
+    most = max(most, member_or(pack, members, 6u, -HUGE));
+    least = min(least, member_or(pack, members, 6u, HUGE));
+    most = max(most, member_or(pack, members, 7u, -HUGE));
+    least = min(least, member_or(pack, members, 7u, HUGE));
+    totals.ends = max_each(totals.ends, uvec2(key_of(floatBitsToUint(most)), ~key_of(floatBitsToUint(least))));
+}
+
+DEVICE bool adds_whole_packs(Stage stage, uint asks) {
+    if (WHOLE_ROWS == 0 || (asks & (DRAWS | ASK_CUT | ASK_NEAR | ASK_PROTECTED)) != 0u) return false;
+    bool moderate = is_moderate((asks & ASK_SPREAD) != 0u ? spread_unit(stage.kept) : stage.kept.scale);
+    return moderate && stage.kept.best != INFINITE_KEY && !is_attracted(stage.kept);
+}
+
+// For a pack that has members.
+DEVICE void add_pack(INOUT(Totals) totals, Stage stage, uint asks, Pack pack, uint members) {
+    totals.count += bit_count(members);
+    if ((asks & ASK_MASS) != 0u) add_pack_mass(totals, stage, asks, pack, members);
+    else if ((asks & ASK_SPREAD) != 0u) add_pack_spread(totals, stage, pack, members);
+    else add_pack_ends(totals, pack, members);
+}
+
 // There is a loop for each kind of pass, since a branch for each token would cost as much as its work. Each kind clears what
 // only the others keep, so that they can share registers.
-DEVICE void visit_members(Row row, Stage stage, INOUT(Pass) pass, Pack pack, uint members) {
+DEVICE void visit_members(Row row, Stage stage, INOUT(Pass) pass, Pack pack, uint members, bool at_once) {
     uint run = either(takes_runs(pass, stage) && is_all_ties(pack, members), PACK, 1u);
     members = either(run == 1u, members, 1u);
     if (pass.asks == DRAWS) {
@@ -2246,7 +2388,8 @@ DEVICE void visit_members(Row row, Stage stage, INOUT(Pass) pass, Pack pack, uin
         pass.totals = no_totals();
         pass.leader = no_winner();
     } else {
-        if ((pass.asks & ASK_MASS) != 0u) ROLLED for (; members != 0u; members &= members - 1u) {
+        if (at_once && run == 1u) add_pack(pass.totals, stage, pass.asks, pack, members);
+        else if ((pass.asks & ASK_MASS) != 0u) ROLLED for (; members != 0u; members &= members - 1u) {
             uvec2 rank = rank_in(pack, lowest_bit(members));
             add_mass(pass.totals, stage, pass.asks, rank, run);
         }
@@ -2287,14 +2430,21 @@ DEVICE void load_parts(INOUT(Pass) pass, uint split) {
     pass.totals.ends = uvec2(third.z, third.w);
 }
 
-DEVICE bool is_splitting() { return groups_x() != 1u; }
+DEVICE bool is_splitting() { return WHOLE_ROWS != 0 && groups_x() != 1u; }
 
-DEVICE bool holds_part(Source source) { return source.long_passes > splits_done; }
+DEVICE bool holds_part(Source source) { return is_splitting() && source.long_passes > splits_done; }
+
+DEVICE bool is_long(Sweep packs) { return packs.end - packs.begin > LONG_PASS; }
 
 // What is left of a sweep for this workgroup. A list's order differs between workgroups, so they split the row itself.
 DEVICE Sweep own_sweep(INOUT(Source) source, INOUT(Pass) pass, Sweep packs) {
     bool stored = source.long_passes < splits_done;
-    if (pass.asks == ASK_CUT || packs.end - packs.begin <= LONG_PASS || !(stored || is_splitting())) return packs;
+    if (!is_long(packs) || !(stored || is_splitting())) return packs;
+    if (pass.asks == ASK_CUT) {  // Every workgroup would have to make it, so the splitting ends here.
+        source.long_passes = splits_done + 1u;
+        packs.end = either(is_splitting(), packs.begin, packs.end);
+        return packs;
+    }
     if (stored) load_parts(pass, source.long_passes);
     source.long_passes++;
     uint all = (vocab + PACK - 1u) / PACK, each = either(stored, 0u, (all + parts - 1u) / parts);
@@ -2304,15 +2454,58 @@ DEVICE Sweep own_sweep(INOUT(Source) source, INOUT(Pass) pass, Sweep packs) {
     return packs;
 }
 
+DEVICE uint gathered_pair(uint slot) { return (scratch_at() + gathered_at >> 1) + slot; }
+
+DEVICE bool has_gathered(Source source, Span span) {
+    return WHOLE_ROWS != 0 && !wide_less(source.gathered.first, span.first) && !wide_less(span.last, source.gathered.last);
+}
+
+// A collective. It gives up as soon as the tokens are too many.
+DEVICE void gather_ranks(Row row, INOUT(Source) source, Sweep packs, Span span) {
+    uint end = 0u;
+    ROLLED for (uint item = packs.begin + thread_id(); item < packs.end && end <= most_gathered; item += WORKGROUP_SIZE) {
+        Pack pack = read_pack(row, packs, item);
+        uint members = members_of(pack, span);
+        if (members != 0u) end = claim(1u, bit_count(members)) - source.listing.claimed.y + bit_count(members);
+        ROLLED for (members = either(end <= most_gathered, members, 0u); members != 0u; members &= members - 1u)
+            scratch_pairs[gathered_pair(end - bit_count(members))] = rank_in(pack, lowest_bit(members));
+    }
+    buffer_barrier();
+    source.gathered_count = count_candidates(source.listing);
+    source.gathered = source.gathered_count <= most_gathered ? span : no_ranks();
+}
+
+// Makes a gathered token the first of a pack, and returns the pack's members.
+DEVICE uint read_gathered(INOUT(Pack) pack, Span span, uint slot) {
+    uvec2 rank = scratch_pairs[gathered_pair(slot)];
+    pack.column = ~rank.x;
+    UNROLL for (uint i = 0u; i < PACK; i++) pack.scores.bits[i] = floatBitsToUint(score_of(rank.y));
+    return uint(holds(span, rank));
+}
+
 // A collective.
 DEVICE void run_pass(Row row, INOUT(Source) source, Stage stage, INOUT(Pass) pass) {
-    Sweep packs = plan_sweep(source, pass.span);
-    packs = own_sweep(source, pass, packs);
-    ROLLED for (uint first = packs.begin; first < packs.end; first += WORKGROUP_SIZE) {
-        if (first + thread_id() < packs.end) {
-            Pack pack = read_pack(row, packs, first + thread_id());
-            uint members = members_of(pack, pass.span);
-            if (members != 0u) visit_members(row, stage, pass, pack, members);
+    Sweep packs = sweep_of_list(source.listing, source.maxima, source.chunk_count, source.raw);
+    if (!has_gathered(source, pass.span)) {
+        packs = plan_sweep(source, pass.span);
+#if WHOLE_ROWS
+        packs = own_sweep(source, pass, packs);
+        if (pass.asks == ASK_CUT && is_long(packs) && most_gathered != 0u) gather_ranks(row, source, packs, pass.span);
+#endif
+    }
+    bool gathered = has_gathered(source, pass.span), at_once = !gathered && adds_whole_packs(stage, pass.asks);
+    uint end = gathered ? source.gathered_count : packs.end;
+    ROLLED for (uint first = gathered ? 0u : packs.begin; first < end; first += WORKGROUP_SIZE) {
+        if (first + thread_id() < end) {
+            Pack pack;
+            uint members;
+            if (gathered) {
+                members = read_gathered(pack, pass.span, first + thread_id());
+            } else {
+                pack = read_pack(row, packs, first + thread_id());
+                members = members_of(pack, pass.span);
+            }
+            if (members != 0u) visit_members(row, stage, pass, pack, members, at_once);
         }
         if (pass.asks == DRAWS) pass.least = score_of(max(ordered(pass.least), lanes_max(pass.leader.value)));
     }
@@ -2333,7 +2526,8 @@ DEVICE void begin_round(INOUT(Pass) pass, Stage stage) {
     pass.selecting.shift = max(wide_bit_length(wide_sub(pass.selecting.origin, range.last)), bin_bits) - bin_bits;
     pass.binned = nothing_binned();
     if (stage.cut.order == BY_RANK) pass.span = range;
-    if (stage.cut.order == BY_SCORE) pass.span.last = wide_max(pass.span.last, down_to(range.last.x));
+    if (stage.cut.order == BY_SCORE)
+        pass.span = span_of(wide_min(pass.span.first, uvec2(ALL_BITS, range.first.x)), wide_max(pass.span.last, down_to(range.last.x)));
     if (stage.cut.order == BY_NEARNESS) pass.span.last = wide_max(pass.span.last, down_to(key_within_nearness(stage, range.last.x)));
 }
 
@@ -2343,12 +2537,46 @@ DEVICE void end_round(INOUT(Pass) pass, INOUT(Cut) cut) {
     Selecting selecting = pass.selecting;
     histogram_add(pass.binned.bin, pass.binned.weight);
     Crossing crossing = histogram_crossing(cut.target);
-    cut.target = wide_sub(cut.target, crossing.ahead);
+    if (crossing.found) cut.target = wide_sub(cut.target, crossing.ahead);
     uvec2 width = wide_sub(selecting.origin, selecting.range.last), near = wide_shifted(crossing.bin, selecting.shift);
     uvec2 far = wide_min(wide_add(near, wide_sub(wide_shifted(1u, selecting.shift), uvec2(1u, 0u))), width);
     uvec2 first = wide_min(wide_sub(selecting.origin, near), workgroup_max(pass.binned.seen.first));
     uvec2 last = wide_max(wide_sub(selecting.origin, far), wide_not(workgroup_max(wide_not(pass.binned.seen.last))));
     pass.selecting.range = span_of(either_wide(crossing.found, first, WIDE_ZERO), either_wide(crossing.found, last, WIDE_ZERO));
+}
+
+// Tokens fall into chunks about at random, so the first `count` of them and a tenth more lie in about this many.
+DEVICE uint chunks_holding(uint count) {
+    return uint(float(chunks) * (1.0f - rough_exp2(-1.1f * LOG2_E * float(count) / float(chunks)))) + 2u;
+}
+
+// A collective. The first bin is for ties with the best.
+DEVICE Crossing cross_chunks(Source source, Stage stage) {
+    uint best = stage.kept.best, most = min(best, stage.kept.span.first.y - 1u);  // a tie with the first may be gone
+    bool by_nearness = stage.cut.order == BY_NEARNESS;
+    ROLLED for (uint chunk = thread_id(); chunk < source.chunk_count; chunk += WORKGROUP_SIZE) {
+        uint key = scratch[source.maxima + chunk], bin = max(bin_below(best, key), uint(key != best));
+        if (by_nearness) bin = bin_of(uintBitsToFloat(~nearness_of(z_of(stage.kept, key), stage.centre)));
+        if (key - 1u < most && (!by_nearness || key > stage.kept.span.last.y)) histogram_add(bin, weight_of(stage, key));
+    }
+    return histogram_crossing(stage.cut.target);
+}
+
+// A collective: a key that the stage's cut does not go past, since the chunks' best tokens alone reach it there. For a cut by
+// nearness it is such a nearness. Where those are too few or too light, a variant with WHOLE_ROWS guesses, and may fall short.
+DEVICE uint bound_for_cut(Source source, Stage stage) {
+    bool guesses = WHOLE_ROWS != 0 && stage.cut.weight == ASK_COUNT && stage.cut.target.x > CAPACITY / 2u, again = true;
+    if (guesses) stage.cut.target.x = chunks_holding(stage.cut.target.x);
+    Crossing crossing;
+    ROLLED while (again) {
+        crossing = cross_chunks(source, stage);
+        again = WHOLE_ROWS != 0 && !crossing.found && stage.cut.weight != ASK_COUNT;
+        guesses = guesses || again;
+        stage.cut = cut_at_count(stage.cut.order, CAPACITY / 2u);
+    }
+    if (stage.cut.order == BY_NEARNESS)
+        return crossing.found && crossing.bin + 1u != WORKGROUP_SIZE ? ~floatBitsToUint(bin_end(crossing.bin)) : SIGN;
+    return !crossing.found ? LOWEST_KEY : crossing.bin == 0u && !guesses ? stage.kept.best : bound_below(stage.kept.best, crossing.bin);
 }
 
 // The sums take turns, so that there is one call of the collective.
@@ -2376,8 +2604,10 @@ DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint ste
     pass.leader = no_winner();
     pass.inverse_total = pass.asks == DRAWS ? inverse_total_for(stage) : 0.0f;
     uint least_nearness = SIGN;
+    bool may_fall_short = false;
     if (pass.asks == ASK_CUT) {
         uint bound = bound_for_cut(source, stage);
+        may_fall_short = WHOLE_ROWS != 0 && bound > (stage.cut.order == BY_NEARNESS ? SIGN : pass.span.last.y);
         if (stage.cut.order == BY_NEARNESS) least_nearness = bound; else pass.span.last = wide_max(pass.span.last, down_to(bound));
         if (stage.cut.order == BY_SCORE && pass.span.last.y == stage.kept.best) {
             propose_rank(stage, step, pass.span.last);
@@ -2399,6 +2629,12 @@ DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint ste
         } else if (pass.asks == ASK_CUT) {
             end_round(pass, stage.cut);
             again = wide_less(pass.selecting.range.last, pass.selecting.range.first);
+            if (may_fall_short && wide_equal(pass.selecting.range.first, WIDE_ZERO)) {
+                pass.span.last = span_asked(stage, step).last;
+                pass.selecting.range = places_of(stage, pass.span, SIGN);
+                again = true;
+            }
+            may_fall_short = false;
             if (!again) propose(stage, step, pass.selecting.range.last);
         } else {
             add_up(pass.totals, pass.asks);

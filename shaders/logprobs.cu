@@ -358,8 +358,7 @@ DEVICE float saturate(float value) { return limited(value, LARGEST_SCORE); }
 
 DEVICE float bounded(float value) { return limited(value, LARGEST_FLOAT); }
 
-DEVICE float exact_exp2(float power) {
-    power = min(max(power, -125.0f), 125.0f);
+DEVICE float moderate_exp2(float power) {  // from -125 to 125
     float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
     float x = sub(power, sub(shifted, 12582912.0f));
     float total = 1.5461448e-04f;
@@ -372,6 +371,8 @@ DEVICE float exact_exp2(float power) {
 
     return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
 }
+
+DEVICE float exact_exp2(float power) { return moderate_exp2(min(max(power, -125.0f), 125.0f)); }
 
 DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
@@ -475,6 +476,8 @@ DEVICE Span span_of(uvec2 first, uvec2 last) {
     span.last = last;
     return span;
 }
+
+DEVICE Span no_ranks() { return span_of(WIDE_ZERO, WIDE_MOST); }
 
 DEVICE bool holds(Span span, uvec2 rank) {
     bool behind = wide_less(rank, span.last), ahead = wide_less(span.first, rank);
@@ -1577,7 +1580,7 @@ struct Binned { Span seen; uint bin; uvec2 weight; };
 
 DEVICE Binned nothing_binned() {
     Binned binned;
-    binned.seen = span_of(WIDE_ZERO, WIDE_MOST);
+    binned.seen = no_ranks();
     binned.bin = 0u;
     binned.weight = WIDE_ZERO;
     return binned;
@@ -1614,15 +1617,19 @@ DEVICE void add_to_bins(INOUT(Pass) pass, Stage stage, bool by_rank, uvec2 rank,
 }
 
 // `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
-// `long_passes` have been split so far.
-struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; uint long_passes; Listing listing; };
+// `long_passes` have been split so far, and scratch holds the tokens of the span `gathered`.
+struct Source {
+    bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing;
+    uint long_passes; Span gathered; uint gathered_count;
+};
 
 DEVICE Source source_of(bool raw, uint chunk_count, Listing listing) {
     Source source;
     source.raw = raw;
     source.maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
     source.chunk_count = chunk_count;
-    source.too_many = source.long_passes = 0u;
+    source.too_many = source.long_passes = source.gathered_count = 0u;
+    source.gathered = no_ranks();
     source.listing = listing;
     return source;
 }
@@ -1661,7 +1668,8 @@ DEVICE void begin_round(INOUT(Pass) pass, Stage stage) {
     pass.selecting.shift = max(wide_bit_length(wide_sub(pass.selecting.origin, range.last)), bin_bits) - bin_bits;
     pass.binned = nothing_binned();
     if (stage.cut.order == BY_RANK) pass.span = range;
-    if (stage.cut.order == BY_SCORE) pass.span.last = wide_max(pass.span.last, down_to(range.last.x));
+    if (stage.cut.order == BY_SCORE)
+        pass.span = span_of(wide_min(pass.span.first, uvec2(ALL_BITS, range.first.x)), wide_max(pass.span.last, down_to(range.last.x)));
     if (stage.cut.order == BY_NEARNESS) pass.span.last = wide_max(pass.span.last, down_to(key_within_nearness(stage, range.last.x)));
 }
 
@@ -1671,7 +1679,7 @@ DEVICE void end_round(INOUT(Pass) pass, INOUT(Cut) cut) {
     Selecting selecting = pass.selecting;
     histogram_add(pass.binned.bin, pass.binned.weight);
     Crossing crossing = histogram_crossing(cut.target);
-    cut.target = wide_sub(cut.target, crossing.ahead);
+    if (crossing.found) cut.target = wide_sub(cut.target, crossing.ahead);
     uvec2 width = wide_sub(selecting.origin, selecting.range.last), near = wide_shifted(crossing.bin, selecting.shift);
     uvec2 far = wide_min(wide_add(near, wide_sub(wide_shifted(1u, selecting.shift), uvec2(1u, 0u))), width);
     uvec2 first = wide_min(wide_sub(selecting.origin, near), workgroup_max(pass.binned.seen.first));

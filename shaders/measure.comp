@@ -289,8 +289,7 @@ DEVICE float saturate(float value) { return limited(value, LARGEST_SCORE); }
 
 DEVICE float bounded(float value) { return limited(value, LARGEST_FLOAT); }
 
-DEVICE float exact_exp2(float power) {
-    power = min(max(power, -125.0f), 125.0f);
+DEVICE float moderate_exp2(float power) {  // from -125 to 125
     float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
     float x = sub(power, sub(shifted, 12582912.0f));
     float total = 1.5461448e-04f;
@@ -303,6 +302,8 @@ DEVICE float exact_exp2(float power) {
 
     return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
 }
+
+DEVICE float exact_exp2(float power) { return moderate_exp2(min(max(power, -125.0f), 125.0f)); }
 
 DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
@@ -385,6 +386,8 @@ DEVICE Span span_of(uvec2 first, uvec2 last) {
     span.last = last;
     return span;
 }
+
+DEVICE Span no_ranks() { return span_of(WIDE_ZERO, WIDE_MOST); }
 
 DEVICE bool holds(Span span, uvec2 rank) {
     bool behind = wide_less(rank, span.last), ahead = wide_less(span.first, rank);
@@ -1131,15 +1134,19 @@ DEVICE Stage first_stage(Survivors kept) {
 }
 
 // `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
-// `long_passes` have been split so far.
-struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; uint long_passes; Listing listing; };
+// `long_passes` have been split so far, and scratch holds the tokens of the span `gathered`.
+struct Source {
+    bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing;
+    uint long_passes; Span gathered; uint gathered_count;
+};
 
 DEVICE Source source_of(bool raw, uint chunk_count, Listing listing) {
     Source source;
     source.raw = raw;
     source.maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
     source.chunk_count = chunk_count;
-    source.too_many = source.long_passes = 0u;
+    source.too_many = source.long_passes = source.gathered_count = 0u;
+    source.gathered = no_ranks();
     source.listing = listing;
     return source;
 }

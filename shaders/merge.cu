@@ -220,8 +220,7 @@ DEVICE float limited(float value, float limit) {
 
 DEVICE float saturate(float value) { return limited(value, LARGEST_SCORE); }
 
-DEVICE float exact_exp2(float power) {
-    power = min(max(power, -125.0f), 125.0f);
+DEVICE float moderate_exp2(float power) {  // from -125 to 125
     float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
     float x = sub(power, sub(shifted, 12582912.0f));
     float total = 1.5461448e-04f;
@@ -234,6 +233,8 @@ DEVICE float exact_exp2(float power) {
 
     return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
 }
+
+DEVICE float exact_exp2(float power) { return moderate_exp2(min(max(power, -125.0f), 125.0f)); }
 
 DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 

@@ -401,8 +401,7 @@ DEVICE float limited(float value, float limit) {
 
 DEVICE float saturate(float value) { return limited(value, LARGEST_SCORE); }
 
-DEVICE float exact_exp2(float power) {
-    power = min(max(power, -125.0f), 125.0f);
+DEVICE float moderate_exp2(float power) {  // from -125 to 125
     float shifted = add(power, 12582912.0f);  // its low bits are the nearest integer
     float x = sub(power, sub(shifted, 12582912.0f));
     float total = 1.5461448e-04f;
@@ -415,6 +414,8 @@ DEVICE float exact_exp2(float power) {
 
     return uintBitsToFloat(floatBitsToUint(total) + (floatBitsToUint(shifted) << 23));
 }
+
+DEVICE float exact_exp2(float power) { return moderate_exp2(min(max(power, -125.0f), 125.0f)); }
 
 DEVICE float exact_exp(float z) { return either_float(z < -86.0f, 0.0f, exact_exp2(mul(z, LOG2_E))); }
 
@@ -488,6 +489,8 @@ DEVICE Span span_of(uvec2 first, uvec2 last) {
     span.last = last;
     return span;
 }
+
+DEVICE Span no_ranks() { return span_of(WIDE_ZERO, WIDE_MOST); }
 
 DEVICE bool holds(Span span, uvec2 rank) {
     bool behind = wide_less(rank, span.last), ahead = wide_less(span.first, rank);
@@ -1087,6 +1090,8 @@ DEVICE uint spread_exponent(Survivors kept) {
     return min(SPREAD_BITS + 253u - (floatBitsToUint(gap_to(kept, kept.span.last.y)) >> 23), 253u);
 }
 
+DEVICE float spread_unit(Survivors kept) { return uintBitsToFloat(spread_exponent(kept) << 23); }
+
 DEVICE void keep_first(Row row, INOUT(Stage) stage) { stage.cut = cut_at_count(BY_RANK, 1u); }
 
 DEVICE void keep_enough(Row row, INOUT(Stage) stage) {
@@ -1453,7 +1458,7 @@ struct Binned { Span seen; uint bin; uvec2 weight; };
 
 DEVICE Binned nothing_binned() {
     Binned binned;
-    binned.seen = span_of(WIDE_ZERO, WIDE_MOST);
+    binned.seen = no_ranks();
     binned.bin = 0u;
     binned.weight = WIDE_ZERO;
     return binned;
@@ -1480,8 +1485,7 @@ DEVICE void add_mass(INOUT(Totals) totals, Stage stage, uint asks, uvec2 rank, u
 }
 
 DEVICE void add_spread(INOUT(Totals) totals, Stage stage, uvec2 rank, uint run) {
-    float unit = uintBitsToFloat(spread_exponent(stage.kept) << 23);
-    uint steps = uint(add(saturate(mul(gap_to(stage.kept, rank.y), unit)), 0.5f));
+    uint steps = uint(add(saturate(mul(gap_to(stage.kept, rank.y), spread_unit(stage.kept))), 0.5f));
     totals.count += run;
     totals.depth = wide_add(totals.depth, uvec2(steps * run, 0u));
     totals.squares = wide_add(totals.squares, wide_product(steps, steps * run));
@@ -1742,7 +1746,7 @@ DEVICE void end_round(INOUT(Pass) pass, INOUT(Cut) cut) {
     Selecting selecting = pass.selecting;
     histogram_add(pass.binned.bin, pass.binned.weight);
     Crossing crossing = histogram_crossing(cut.target);
-    cut.target = wide_sub(cut.target, crossing.ahead);
+    if (crossing.found) cut.target = wide_sub(cut.target, crossing.ahead);
     uvec2 width = wide_sub(selecting.origin, selecting.range.last), near = wide_shifted(crossing.bin, selecting.shift);
     uvec2 far = wide_min(wide_add(near, wide_sub(wide_shifted(1u, selecting.shift), uvec2(1u, 0u))), width);
     uvec2 first = wide_min(wide_sub(selecting.origin, near), workgroup_max(pass.binned.seen.first));

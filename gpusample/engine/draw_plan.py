@@ -22,6 +22,7 @@ _FEW_ROWS = 32
 _MOST_SURVEYS = 64  # more would only queue behind the rows
 _SPLITTING_GROUPS = 512  # in one launch: two waves on a large GPU
 _FEWEST_PARTS, _MOST_PARTS = 4, 32
+_FEWEST_GATHERED = 2048
 _MOST_SINGLES = 1 << 14
 _SPARE_SINGLES = 512  # for biases and stop tokens
 _SCORING_ALONE = ("prepare", "sort_tiles", "logprobs", "kept")  # only rules or a race show them the history
@@ -50,10 +51,13 @@ class DrawPlan:
         self._imposes = scores or call.action == Action.VERIFY_BLOCK
         self._tests_drafts = "draft_probs" in call.inputs and not self._imposes
         self._measures = scores or call.keeps
-        self._sort = self._sorts(rows, frugal)
+        overflows = min(needs.candidates, size) > planner.variants.most_candidates * 3 // 4
+        self._sort = self._sorts(rows, overflows and not frugal)
         self._wants_total = call.expansion == Expansion.PROBS or self._tests_drafts or self._imposes
         self._rereads = bool(call.expansion or self._measures)
         self._race = Route.RACE in needs.routes and not (self._sort or self._wants_total or self._rereads)
+        general = Route.GENERAL in needs.routes or (Route.RACE in needs.routes and not self._race)
+        self._whole_rows = (general or overflows) and not self._sort
         self._raw = "raw" in needs.logprob_modes
         self._rules = bool(needs.scoring or "mask" in call.inputs)
         self._searched = rows.longest + MAX_DRAFT if needs.scoring & SEARCHES else 0
@@ -64,7 +68,8 @@ class DrawPlan:
         )
         shift = self._chunk_shift(draws)
         plain = not (self._rules or self._raw or self._race or self._sort)
-        parts = self._parts(draws)
+        long = self._whole_rows and size // PACK > LONG_PASS
+        parts = self._parts(draws) if long else 1
         self._contents = scratch.Contents(
             chunk_shift=shift,
             most_singles=round_up(singles, PREPARE_WORKGROUP)
@@ -80,31 +85,32 @@ class DrawPlan:
             tree=self._tree,
             splits=needs.long_passes if parts > 1 else 0,
             parts=parts,
+            most_gathered=self._most_gathered(draws) if long and not frugal else 0,
         )
         self._scratch = scratch.lay_out(size, self._contents)
         self.row_words = self._scratch["scratch_stride"] * call.positions  # of scratch, per sequence
 
-    def _sorts(self, rows: Rows, frugal: bool) -> bool:
+    def _sorts(self, rows: Rows, overflows: bool) -> bool:
         """Sorting a few rows beats selecting more candidates than fit in shared memory."""
         planner = self._planner
         if planner.plan != "auto":
             return planner.plan == "sort"
-        overflows = (
-            min(rows.needs.candidates, planner.vocabulary.size) > planner.variants.most_candidates * 3 // 4
-        )
-        return overflows and rows.total <= _FEW_ROWS and self._call.positions == 1 and not frugal
+        return overflows and rows.total <= _FEW_ROWS and self._call.positions == 1
 
     def _parts(self, draws: int) -> int:
         """How many workgroups split a row's long passes. Many rows fill the device without that."""
-        needs, planner = self._needs, self._planner
-        packs = planner.vocabulary.size // PACK
-        general = Route.GENERAL in needs.routes or (Route.RACE in needs.routes and not self._race)
-        in_turns = needs.rare & RUNNING and self._call.positions > 1
-        if self._sort or in_turns or not general or packs <= LONG_PASS:
+        if self._needs.rare & RUNNING and self._call.positions > 1:
             return 1
+        planner = self._planner
+        packs = planner.vocabulary.size // PACK
         most = _FEWEST_PARTS if planner.device.info.kind == "software" else _MOST_PARTS
         parts = min(most, _SPLITTING_GROUPS // draws, packs * _FEWEST_PARTS // LONG_PASS)
         return parts if parts >= _FEWEST_PARTS else 1
+
+    def _most_gathered(self, draws: int) -> int:
+        """Among very many rows, the few with a long cut hold nobody up, and are not worth the memory."""
+        fewest = _FEWEST_GATHERED if draws <= _SPLITTING_GROUPS else 0
+        return min(max(2 * self._needs.candidates, fewest), self._planner.vocabulary.size // 4)
 
     def _chunk_shift(self, draws: int) -> int:
         """Small chunks give prepare more threads and the draw tighter bounds; large ones, less traffic."""
@@ -130,6 +136,7 @@ class DrawPlan:
             "MANY": Route.MANY in needs.routes,
             "ANY_ORDER": Route.ANY_ORDER in needs.routes,
             "RARE_STAGES": needs.rare - AMENDING,
+            "WHOLE_ROWS": self._whole_rows,
             "RACE": self._race,
             "RAW_SUMS": self._raw,
             ONE_TYPE[inputs["logits"].dtype]: True,
@@ -223,9 +230,8 @@ class DrawPlan:
                     Option.EVERY_ROW * (not shortcuts),
                     splits_done=split,
                 )
-            if not shortcuts:  # which passes are long depends on the workgroup's size
-                last = kernel("general") if splits else variants.alone(kernel("general"))
-                add(last, 1, Option.EVERY_ROW, splits_done=splits)
+            if not shortcuts:
+                add(kernel("general"), 1, Option.EVERY_ROW, splits_done=splits)
             if self._contents.survey and not turn:
                 add(logprobs, 1, Option.SURVEY_ONLY | Option.BESIDE)
             if shortcuts:  # commit and amend could not run twice

@@ -40,7 +40,6 @@ class Variants:
         if device.info.kind == "software" and vocab_size > _LOOP_BOUND_VOCABULARY and roomy:
             self._row = self._widest, 1024
         self.most_candidates = self._row[1]
-        self._alone = self._widest if roomy and device.info.kind != "software" else self._row[0]
 
     def smallest(self, name: str, features: set[str]) -> Kernel:
         """Code that a launch never runs still costs it branches, registers and room in the cache.
@@ -52,22 +51,11 @@ class Variants:
         suits = (variant for variant, has in variants.items() if wanted <= has and has & _ONLY <= features)
         return self._sized(name, next(suits))
 
-    def alone(self, general: Kernel) -> Kernel:
-        """With no shortcut to wait beside, the general kernel can take a whole multiprocessor for each row.
-
-        Only its plain variant does, since each size is one more to compile.
-        """
-        if general.variant or general.workgroup_size == self._alone:
-            return general
-        return general._replace(workgroup_size=self._alone, resident_groups=1)
-
     def every_kernel(self, plan: str) -> list[Kernel]:
         names = (*SHORTCUTS * (plan != "sort"), *_OTHERS, *SORTING * (plan != "select"))
-        kernels = [
+        return [
             self._sized(name, variant) for name in names for variant in reversed(signature(name).variants)
         ]
-        alone = [self.alone(kernel) for kernel in kernels if kernel.name == "general" and plan != "sort"]
-        return list(dict.fromkeys(alone + kernels))
 
     def _sized(self, name: str, variant: str) -> Kernel:
         if name == "prepare":

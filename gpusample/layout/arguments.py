@@ -40,7 +40,8 @@ SCALARS = (
     *("kept_counts_at", "entropy_at", "path_at", "expanded_stride", "kept_at"),
     # Scratch, within one row's share
     *("chunks", "chunk_shift", "most_singles", "scratch_stride"),
-    *("nans_at", "raw_at", "matches_at", "sorted_at", "merged_at", "parts_at"),
+    *("nans_at", "raw_at", "matches_at", "sorted_at", "merged_at", "parts_at", "gathered_at"),
+    "most_gathered",  # ranks
     "parts",  # of a pass that workgroups split
     "splits_done",  # by earlier launches
     "run_length",  # of a merge; for the draw, of a tile
@@ -56,6 +57,7 @@ FEATURES = (
     "ANY_ORDER",  # any stages, and not just the usual ones
     "RARE_STAGES",  # users' own, XTC with protected ids, and those with a running value
     "PATHS",  # a draw's place in the grid does not tell its history: trees, and scoring
+    "WHOLE_ROWS",  # rows that no shortcut takes
     "RACE",
     "RAW_SUMS",  # for raw logprobs
     *ONE_TYPE.values(),

@@ -91,7 +91,7 @@ def _long_passes(settings: Settings, route: Route) -> int:
     recipe, passes = recipe_of(settings), 0
     for stage in recipe.stages:
         passes += sum(bool(step.asks) and not step.asks & _PRUNED for step in stage.steps)
-        if not (stage.keeps_most or (stage.at_most and stage.at_most(recipe.operands) > MOST_CANDIDATES)):
+        if not stage.keeps_most:
             return min(passes, _MOST_LONG_PASSES)
     return min(passes + 1, _MOST_LONG_PASSES)  # the draw
 

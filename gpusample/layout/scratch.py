@@ -1,6 +1,7 @@
 """One row's share of the scratch memory.
 
-summary | each chunk's best key, and more | NaN flags | raw sums | matches | sorted rows | parts | path
+summary | each chunk's best key, and more | NaN flags | raw sums | matches | sorted rows | parts |
+gathered ranks | path
 """
 
 from enum import IntEnum, auto
@@ -17,7 +18,7 @@ MAXIMA_AT = 32  # each chunk's best key; then a race's bounds and masses, or the
 MATCHES_HEAD = 4  # words between the matches' bitmap and their table
 SURVEY_HEAD = 4  # words ahead of a survey's ranks
 PART_WORDS = 12  # one workgroup's share of a split pass
-LONG_PASS = 2048  # packs; a pass over more is worth splitting
+LONG_PASS = 2048  # packs; a pass over more is worth splitting, or gathering its tokens
 
 
 class Summary(IntEnum):
@@ -72,6 +73,7 @@ class Contents(NamedTuple):
     tree: bool
     splits: int  # passes that workgroups split
     parts: int  # of each
+    most_gathered: int  # ranks
 
 
 def lay_out(vocab_size: int, contents: Contents) -> dict[str, int]:
@@ -85,10 +87,11 @@ def lay_out(vocab_size: int, contents: Contents) -> dict[str, int]:
         "sorted_at": 2 * contents.sorted_ranks,
         "merged_at": 2 * contents.sorted_ranks,
         "parts_at": contents.splits * contents.parts * PART_WORDS,
+        "gathered_at": 2 * contents.most_gathered,
     }
     each = 5 if contents.pack_maxima else 3 if contents.race else 2 if contents.sorted_ranks else 1
     scalars = {"chunks": chunks, "chunk_shift": contents.chunk_shift, "most_singles": contents.most_singles}
-    scalars["parts"] = contents.parts
+    scalars |= {"parts": contents.parts, "most_gathered": contents.most_gathered}
     end = MAXIMA_AT + (chunks + contents.most_singles) * each
     for name, size in sizes.items():
         scalars[name], end = end, end + round_up(size, 4)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from conftest import require
 from support import CHAT, CPU, REMEMBERING, Twins, add_all, assert_same, random_logits
 
 import gpusample as gs
@@ -167,35 +166,3 @@ def test_greedy_takes_the_first_of_the_best(gpu_backend, vocab):
     assert (
         gs.sample(logits, gs.SamplingParams(temperature=0), backend=gpu_backend).tolist() == firsts.tolist()
     )
-
-
-@pytest.mark.vulkan
-@pytest.mark.parametrize(
-    ("settings", "splits"),
-    [
-        ({"top_n_sigma": 1}, 2),
-        ({"typical_p": 0.9}, 1),
-        ({"dynatemp_range": 0.5}, 2),
-        ({"top_k": 50, "typical_p": 0.9}, 0),
-        ({"top_p": 0.9}, 0),
-    ],
-)
-def test_each_long_pass_has_a_launch_of_several_workgroups(monkeypatch, settings, splits):
-    dispatches, logits = [], random_logits(0, 1, VOCAB)
-    monkeypatch.setattr(require("vulkan")._manager, "submitted", dispatches)
-    params = gs.SamplingParams(seed=1, **settings)
-    assert_same(gs.sample(logits, params, backend="vulkan"), gs.sample(logits, params, **CPU))
-    grids = [each.launch.grid for each in dispatches if each.launch.kernel.name == "general"]
-    assert sum(grid[0] > 1 for grid in grids) == splits
-
-
-@pytest.mark.parametrize("typical_p", [0.01, 0.5, 0.999])
-def test_the_bound_on_nearness_drops_no_survivor(gpu_backend, typical_p):
-    """Every token is the best of its chunk, so the bound is as tight as it can be."""
-    logits = np.full((6, 4096), -np.inf, np.float32)
-    logits[:, :1024:8] = random_logits(0, 6, 128) * np.float32([[1e-4], [0.01], [0.3], [1], [3], [100]])
-    logits[2] = (logits[2] * 64).round() / 64
-    for more in ({}, {"min_keep": 100}, {"epsilon_cutoff": 0.005, "order": ["epsilon_cutoff"]}):
-        params = gs.SamplingParams(typical_p=typical_p, **more)
-        expected = gs.filter_logits(logits, params, **CPU)
-        np.testing.assert_array_equal(gs.filter_logits(logits, params, backend=gpu_backend), expected)

@@ -1,0 +1,143 @@
+"""Rows that no shortcut takes: split passes, a pack's totals at once, guessed bounds and gathered tokens."""
+
+import numpy as np
+import pytest
+from conftest import require
+from support import CHAT, CPU, REMEMBERING, Twins, add_all, assert_same, random_logits
+
+import gpusample as gs
+from gpusample.layout.scratch import PACK
+
+VOCAB = 20_011
+WIDE = 50_176
+CHUNKS = WIDE // (4 * PACK)
+
+
+def assert_agrees(backend, logits, **settings):
+    """In the survivors, their total and the draw."""
+    params = gs.SamplingParams(logprobs=0, logprobs_mode="processed", seed=1, **settings)
+    result = gs.sample(logits, params, return_kept=True, backend=backend, plan="select")
+    assert_same(result, gs.sample(logits, params, return_kept=True, **CPU))
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize(
+    ("settings", "splits"),
+    [
+        ({"top_n_sigma": 1}, 2),
+        ({"typical_p": 0.9}, 1),
+        ({"dynatemp_range": 0.5}, 2),
+        ({"top_k": 50, "typical_p": 0.9}, 0),
+        ({"top_p": 0.9}, 0),
+        ({"top_k": 5000, "top_p": 0.9}, 0),
+    ],
+)
+def test_each_long_pass_has_a_launch_of_several_workgroups(monkeypatch, settings, splits):
+    dispatches, logits = [], random_logits(0, 1, VOCAB)
+    monkeypatch.setattr(require("vulkan")._manager, "submitted", dispatches)
+    params = gs.SamplingParams(seed=1, **settings)
+    assert_same(gs.sample(logits, params, backend="vulkan", plan="select"), gs.sample(logits, params, **CPU))
+    grids = [each.launch.grid for each in dispatches if each.launch.kernel.name == "general"]
+    assert sum(grid[0] > 1 for grid in grids) == splits
+
+
+@pytest.mark.parametrize("typical_p", [0.01, 0.5, 0.999])
+def test_the_bound_on_nearness_drops_no_survivor(gpu_backend, typical_p):
+    """Every token is the best of its chunk, so the bound is as tight as it can be."""
+    logits = np.full((6, 4096), -np.inf, np.float32)
+    logits[:, :1024:8] = random_logits(0, 6, 128) * np.float32([[1e-4], [0.01], [0.3], [1], [3], [100]])
+    logits[2] = (logits[2] * 64).round() / 64
+    for more in ({}, {"min_keep": 100}, {"epsilon_cutoff": 0.005, "order": ["epsilon_cutoff"]}):
+        params = gs.SamplingParams(typical_p=typical_p, **more)
+        expected = gs.filter_logits(logits, params, **CPU)
+        np.testing.assert_array_equal(gs.filter_logits(logits, params, backend=gpu_backend), expected)
+
+
+TOTALS = [
+    {"typical_p": 0.7},
+    {"top_n_sigma": 1},
+    {"eta_cutoff": 0.01},
+    {"top_p": 1 - 2**-24},
+    {"xtc_probability": 1, "xtc_threshold": 0.002, "epsilon_cutoff": 0.001, "order": ["xtc"]},
+]
+
+
+@pytest.mark.parametrize("settings", TOTALS, ids=lambda settings: next(iter(settings)))
+@pytest.mark.parametrize("power", [-122, -41, -39, 0, 39, 41, 96])
+def test_totals_at_any_scale(gpu_backend, settings, power):
+    """Beyond 2^40 either way, packs give way to single tokens."""
+    logits = random_logits(0, 6, 1500) * np.float32([[0.1], [1], [1], [1], [1], [4]])
+    logits[1] -= logits[1].max()
+    logits[:4] *= np.float32(2.0**power)
+    logits[2, ::3], logits[2, 1::7], logits[2, 2::11] = -np.inf, np.nan, -1e-40
+    logits[3, 5], logits[3, 6] = -9e29, 1e-39
+    logits[4, [9, 700]] = np.inf
+    order = ["temperature", *settings.get("order", ())]
+    assert_agrees(gpu_backend, logits, **settings | {"temperature": 2.0**power, "order": order})
+
+
+def test_the_lightest_masses_round_as_in_the_reference(gpu_backend):
+    """Each weighs a few units, and top-p's cut falls among them: it moves with every unit of the total."""
+    logits = np.random.default_rng(0).uniform(-29, -24, (4, VOCAB)).astype(np.float32)
+    logits[:, 77] = 0
+    assert_agrees(gpu_backend, logits, top_p=1 - 2**-24)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"top_k": 2100}, {"top_k": 3000, "top_p": 0.9}, {"top_p": 0.9}, {"typical_p": 0.9, "min_keep": 1500}],
+)
+def test_a_guessed_bound_may_fall_short(gpu_backend, settings):
+    """Each chunk has one token far ahead of the others, where the guess expects several."""
+    logits = random_logits(0, 3, WIDE) / 10
+    logits[:, : CHUNKS * PACK : PACK] += np.float32([[2], [4], [4]]) + random_logits(1, 3, CHUNKS) / 4
+    logits[2, : CHUNKS * PACK : PACK] = 4
+    assert_agrees(gpu_backend, logits, **settings)
+
+
+@pytest.mark.parametrize("settings", [{"top_p": 0.95}, {"typical_p": 0.95}])
+def test_the_heavy_tokens_may_share_a_chunk(gpu_backend, settings):
+    logits = random_logits(0, 4, WIDE)
+    logits[:, 16:24] += np.float32([[12], [14], [16], [20]])
+    assert_agrees(gpu_backend, logits, **settings)
+
+
+@pytest.mark.parametrize("ties", [4199, 4200, 4201, 9000])
+def test_the_gathered_tokens_may_fill_their_room(gpu_backend, ties):
+    """There is room for twice the top-k."""
+    logits = random_logits(ties, 2, VOCAB) - 30
+    logits[:, np.random.default_rng(0).permutation(VOCAB)[:ties]] = 1
+    logits[1, logits[1].argmax()] = 3
+    assert_agrees(gpu_backend, logits, top_k=2100, top_p=0.6)
+
+
+@pytest.mark.parametrize("memory_limit", [None, 1 << 20])
+def test_long_cuts_beside_split_passes_and_shortcuts(gpu_backend, memory_limit):
+    """Some rows have a long pass after a long cut, which no workgroup has stored."""
+    wide = gs.SamplingParams(top_k=2500, top_p=0.9, seed=1)
+    all_params = [
+        CHAT,
+        wide,
+        wide.replace(top_k=15_000),
+        wide.replace(top_k=0, top_n_sigma=3, typical_p=0.9),
+        wide.replace(dynatemp_range=0.5, epsilon_cutoff=1e-4),
+        wide.replace(xtc_probability=1, xtc_threshold=0.002, order=["xtc"]),
+        wide.replace(mirostat_tau=8),
+        REMEMBERING.replace(top_k=3000, logit_bias=dict.fromkeys(range(0, VOCAB, 40), 3.0)),
+    ]
+    options = {"backend": gpu_backend, "plan": "select", "memory_limit": memory_limit}
+    with Twins(options, VOCAB, all_params) as twins:
+        for _ in range(3):
+            twins.step(return_kept=True)
+
+
+@pytest.mark.long
+def test_very_many_rows_take_little_scratch(gpu_backend):
+    """As the positions of `score` do."""
+    logits = np.full((513, VOCAB), -np.inf, np.float32)
+    logits[:, 5] = 0
+    with gs.Sampler(VOCAB, backend=gpu_backend) as sampler:
+        sequences = add_all(sampler, [gs.SamplingParams(top_p=0.95)] * len(logits))
+        assert set(sampler.step(logits, sequences, return_kept=True).tolist()) == {5}
+        staged = logits.nbytes
+        assert staged < sampler.memory().scratch < staged + logits.nbytes // 20
