@@ -85,7 +85,7 @@ class DrawPlan:
             tree=self._tree,
             splits=needs.long_passes if parts > 1 else 0,
             parts=parts,
-            most_gathered=self._most_gathered(draws) if long and not frugal else 0,
+            most_gathered=self._most_gathered() if long and not frugal else 0,
         )
         self._scratch = scratch.lay_out(size, self._contents)
         self.row_words = self._scratch["scratch_stride"] * call.positions  # of scratch, per sequence
@@ -107,9 +107,9 @@ class DrawPlan:
         parts = min(most, _SPLITTING_GROUPS // draws, packs * _FEWEST_PARTS // LONG_PASS)
         return parts if parts >= _FEWEST_PARTS else 1
 
-    def _most_gathered(self, draws: int) -> int:
-        """Among very many rows, the few with a long cut hold nobody up, and are not worth the memory."""
-        fewest = _FEWEST_GATHERED if draws <= _SPLITTING_GROUPS else 0
+    def _most_gathered(self) -> int:
+        """Scoring has so many rows that the few with a long cut hold nobody up, and memory counts more."""
+        fewest = 0 if self._call.action == Action.SCORE else _FEWEST_GATHERED
         return min(max(2 * self._needs.candidates, fewest), self._planner.vocabulary.size // 4)
 
     def _chunk_shift(self, draws: int) -> int:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from conftest import require
-from support import CHAT, CPU, REMEMBERING, Twins, add_all, assert_same, random_logits
+from support import CHAT, CPU, REMEMBERING, Twins, assert_same, random_logits
 
 import gpusample as gs
 from gpusample.layout.scratch import PACK
@@ -129,15 +129,3 @@ def test_long_cuts_beside_split_passes_and_shortcuts(gpu_backend, memory_limit):
     with Twins(options, VOCAB, all_params) as twins:
         for _ in range(3):
             twins.step(return_kept=True)
-
-
-@pytest.mark.long
-def test_very_many_rows_take_little_scratch(gpu_backend):
-    """As the positions of `score` do."""
-    logits = np.full((513, VOCAB), -np.inf, np.float32)
-    logits[:, 5] = 0
-    with gs.Sampler(VOCAB, backend=gpu_backend) as sampler:
-        sequences = add_all(sampler, [gs.SamplingParams(top_p=0.95)] * len(logits))
-        assert set(sampler.step(logits, sequences, return_kept=True).tolist()) == {5}
-        staged = logits.nbytes
-        assert staged < sampler.memory().scratch < staged + logits.nbytes // 20
