@@ -27,7 +27,7 @@ from .sequence import Sequence
 from .stateless import filter_logits, probs, sample
 from .vocabulary import Vocabulary
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendUnavailableError",
