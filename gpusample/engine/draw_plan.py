@@ -18,7 +18,7 @@ from .planner import Planner, result_scalars, token_options
 
 _BUSY_THREADS = 1 << 16  # enough of prepare's threads to fill a large GPU
 _MOST_CHUNKS = 8192  # more would slow the draw down
-_FEW_ROWS = 32
+_FEW_ROWS = 8
 _MOST_SURVEYS = 64  # more would only queue behind the rows
 _SPLITTING_GROUPS = 512  # in one launch: two waves on a large GPU
 _FEWEST_PARTS, _MOST_PARTS = 4, 32
