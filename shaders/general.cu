@@ -2185,7 +2185,7 @@ DEVICE void conclude(Row row, bool has_nan, Stage stage, Winner winner) {
 }
 
 // `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
-// `long_passes` have been split so far, and scratch holds the tokens of the span `gathered`.
+// `long_passes` have been split so far; once that exceeds `splits_done`, no more are. Scratch holds the tokens of `gathered`.
 struct Source {
     bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing;
     uint long_passes; Span gathered; uint gathered_count;
@@ -2440,7 +2440,8 @@ DEVICE bool is_long(Sweep packs) { return packs.end - packs.begin > LONG_PASS; }
 DEVICE Sweep own_sweep(INOUT(Source) source, INOUT(Pass) pass, Sweep packs) {
     bool stored = source.long_passes < splits_done;
     if (!is_long(packs) || !(stored || is_splitting())) return packs;
-    if (pass.asks == ASK_CUT) {  // Every workgroup would have to make it, so the splitting ends here.
+    if (pass.asks == ASK_CUT) {
+        // Every workgroup would have to make it. All launches stop splitting here, so none loads the part that this one stores.
         source.long_passes = splits_done + 1u;
         packs.end = either(is_splitting(), packs.begin, packs.end);
         return packs;
@@ -2460,7 +2461,7 @@ DEVICE bool has_gathered(Source source, Span span) {
     return WHOLE_ROWS != 0 && !wide_less(source.gathered.first, span.first) && !wide_less(span.last, source.gathered.last);
 }
 
-// A collective. It gives up as soon as the tokens are too many.
+// A collective. If the tokens are too many, nothing is gathered, and each thread stops when it finds no room.
 DEVICE void gather_ranks(Row row, INOUT(Source) source, Sweep packs, Span span) {
     uint end = 0u;
     ROLLED for (uint item = packs.begin + thread_id(); item < packs.end && end <= most_gathered; item += WORKGROUP_SIZE) {
@@ -2562,8 +2563,9 @@ DEVICE Crossing cross_chunks(Source source, Stage stage) {
     return histogram_crossing(stage.cut.target);
 }
 
-// A collective: a key that the stage's cut does not go past, since the chunks' best tokens alone reach it there. For a cut by
-// nearness it is such a nearness. Where those are too few or too light, a variant with WHOLE_ROWS guesses, and may fall short.
+// A collective: the key, or for a cut by nearness the nearness, down to which the stage's cut is first looked for. It is certain
+// where the chunks' best tokens alone reach the target. With WHOLE_ROWS it is otherwise a guess: for a large count, the chunks
+// that should hold it; for a mass that they lack, in a second turn, half as many chunks as can be listed.
 DEVICE uint bound_for_cut(Source source, Stage stage) {
     bool guesses = WHOLE_ROWS != 0 && stage.cut.weight == ASK_COUNT && stage.cut.target.x > CAPACITY / 2u, again = true;
     if (guesses) stage.cut.target.x = chunks_holding(stage.cut.target.x);
@@ -2629,6 +2631,7 @@ DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint ste
         } else if (pass.asks == ASK_CUT) {
             end_round(pass, stage.cut);
             again = wide_less(pass.selecting.range.last, pass.selecting.range.first);
+            // Only the first round can miss, and then it has left the cut's target and the span's start as they were.
             if (may_fall_short && wide_equal(pass.selecting.range.first, WIDE_ZERO)) {
                 pass.span.last = span_asked(stage, step).last;
                 pass.selecting.range = places_of(stage, pass.span, SIGN);

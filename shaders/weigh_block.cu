@@ -1214,7 +1214,7 @@ DEVICE float drafted_probability(uint column) {
 DEVICE uint perturbed(float z, float noise) { return ordered(saturate(add(z, noise))); }
 
 // `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
-// `long_passes` have been split so far, and scratch holds the tokens of the span `gathered`.
+// `long_passes` have been split so far; once that exceeds `splits_done`, no more are. Scratch holds the tokens of `gathered`.
 struct Source {
     bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing;
     uint long_passes; Span gathered; uint gathered_count;

@@ -51,13 +51,13 @@ class DrawPlan:
         self._imposes = scores or call.action == Action.VERIFY_BLOCK
         self._tests_drafts = "draft_probs" in call.inputs and not self._imposes
         self._measures = scores or call.keeps
-        overflows = min(needs.candidates, size) > planner.variants.most_candidates * 3 // 4
-        self._sort = self._sorts(rows, overflows and not frugal)
+        self._overflows = min(needs.candidates, size) > planner.variants.most_candidates * 3 // 4
+        self._sort = self._sorts(rows, frugal)
         self._wants_total = call.expansion == Expansion.PROBS or self._tests_drafts or self._imposes
         self._rereads = bool(call.expansion or self._measures)
         self._race = Route.RACE in needs.routes and not (self._sort or self._wants_total or self._rereads)
         general = Route.GENERAL in needs.routes or (Route.RACE in needs.routes and not self._race)
-        self._whole_rows = (general or overflows) and not self._sort
+        self._whole_rows = (general or self._overflows) and not self._sort
         self._raw = "raw" in needs.logprob_modes
         self._rules = bool(needs.scoring or "mask" in call.inputs)
         self._searched = rows.longest + MAX_DRAFT if needs.scoring & SEARCHES else 0
@@ -85,17 +85,17 @@ class DrawPlan:
             tree=self._tree,
             splits=needs.long_passes if parts > 1 else 0,
             parts=parts,
-            most_gathered=self._most_gathered() if long and not frugal else 0,
+            most_gathered=self._most_gathered() if long and not (frugal or scores) else 0,
         )
         self._scratch = scratch.lay_out(size, self._contents)
         self.row_words = self._scratch["scratch_stride"] * call.positions  # of scratch, per sequence
 
-    def _sorts(self, rows: Rows, overflows: bool) -> bool:
+    def _sorts(self, rows: Rows, frugal: bool) -> bool:
         """Sorting a few rows beats selecting more candidates than fit in shared memory."""
         planner = self._planner
         if planner.plan != "auto":
             return planner.plan == "sort"
-        return overflows and rows.total <= _FEW_ROWS and self._call.positions == 1
+        return self._overflows and rows.total <= _FEW_ROWS and self._call.positions == 1 and not frugal
 
     def _parts(self, draws: int) -> int:
         """How many workgroups split a row's long passes. Many rows fill the device without that."""
@@ -108,9 +108,9 @@ class DrawPlan:
         return parts if parts >= _FEWEST_PARTS else 1
 
     def _most_gathered(self) -> int:
-        """Scoring has so many rows that the few with a long cut hold nobody up, and memory counts more."""
-        fewest = 0 if self._call.action == Action.SCORE else _FEWEST_GATHERED
-        return min(max(2 * self._needs.candidates, fewest), self._planner.vocabulary.size // 4)
+        """Room for a top-k and its bound's slack, unless that is so much of a row that it saves little."""
+        wanted = 2 * self._needs.candidates
+        return wanted if _FEWEST_GATHERED < wanted <= self._planner.vocabulary.size // 4 else _FEWEST_GATHERED
 
     def _chunk_shift(self, draws: int) -> int:
         """Small chunks give prepare more threads and the draw tighter bounds; large ones, less traffic."""

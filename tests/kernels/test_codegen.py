@@ -123,6 +123,13 @@ def test_subgroups_only_shuffle(name):
     assert bool(operations) != (name.partition(".")[0] in WITHOUT_COLLECTIVES)
 
 
+@pytest.mark.parametrize("name", KERNELS)
+def test_threads_that_share_a_buffer_have_it_coherent(name):
+    """Otherwise a Vulkan driver may keep stale words across the barrier, which lavapipe never does."""
+    source = (SHADERS / f"{name}.comp").read_text()
+    assert ("buffer_barrier();" in source) == ("coherent buffer" in source)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("kernel", variants(CudaDevice.limits), ids=str)
 def test_every_variant_compiles_for_hopper(kernel):

@@ -111,6 +111,15 @@ def test_the_gathered_tokens_may_fill_their_room(gpu_backend, ties):
     assert_agrees(gpu_backend, logits, top_k=2100, top_p=0.6)
 
 
+def test_a_top_k_that_keeps_everything_gets_no_room_for_that(gpu_backend):
+    def scratch(top_k):
+        with Twins({"backend": gpu_backend, "plan": "select"}, VOCAB, [CHAT.replace(top_k=top_k)]) as twins:
+            twins.step()
+            return twins.sampler.memory().scratch
+
+    assert scratch(VOCAB) < scratch(2500)
+
+
 @pytest.mark.parametrize("memory_limit", [None, 1 << 20])
 def test_long_cuts_beside_split_passes_and_shortcuts(gpu_backend, memory_limit):
     """Some rows have a long pass after a long cut, which no workgroup has stored."""
@@ -118,7 +127,7 @@ def test_long_cuts_beside_split_passes_and_shortcuts(gpu_backend, memory_limit):
     all_params = [
         CHAT,
         wide,
-        wide.replace(top_k=15_000),
+        wide.replace(top_k=0, top_p=0.999),
         wide.replace(top_k=0, top_n_sigma=3, typical_p=0.9),
         wide.replace(dynatemp_range=0.5, epsilon_cutoff=1e-4),
         wide.replace(xtc_probability=1, xtc_threshold=0.002, order=["xtc"]),
