@@ -20,10 +20,9 @@ def draw(results: Results, path: Path) -> bool:
     about = results.about
     cells = [
         task.cell
-        for task in results.tasks("gpu")
+        for task in results.asked("gpu")
         if (task.cell.inputs, task.cell.vocab) == ("real", about["vocab"])
         and task.cell.workload in BASIC[:-1]  # the sort plan is not what a user gets
-        and task.cell.rows in about["rows"]
         and results.value(task)
     ]
     if not cells:

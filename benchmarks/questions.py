@@ -17,8 +17,7 @@ def _section(question: str, lead: str, answer: str) -> str:
 
 
 def _tasks(results: Results, measure: str) -> list[Task]:
-    """Batch sizes that nobody asked for are in a run only as baselines."""
-    return in_order(task for task in results.tasks(measure) if task.cell.rows in results.about["rows"])
+    return in_order(results.asked(measure))
 
 
 def _setup(task: Task) -> list[str]:

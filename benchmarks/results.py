@@ -81,6 +81,10 @@ class Results:
             return None
         return peer.value / ours
 
+    def asked(self, measure: str) -> list[Task]:
+        """Batch sizes that nobody asked for are in a run only as baselines."""
+        return [task for task in self.tasks(measure) if task.cell.rows in self.about["rows"]]
+
     def peer_wins(self) -> list[Task]:
         pairs = ((task, self.value(task), self.fastest_peer(task)) for task in self.tasks())
         return [task for task, ours, peer in pairs if ours is not None and peer and (peer.value or 0) < ours]

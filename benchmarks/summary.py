@@ -38,8 +38,7 @@ def summary(results: Results) -> str:
     lines = [f"{backend}: {device}" for backend, device in results.about.get("devices", {}).items()]
     if launch := next((record for record in results.records if record.route == "empty launch"), None):
         lines.append(f"An empty CUDA launch: {number(launch.value)} µs")
-    asked = [task for task in results.tasks("gpu") if task.cell.rows in results.about["rows"]]
-    for setup, cells in grouped(sorted(asked, key=lambda task: task.backend), _setup).items():
+    for setup, cells in grouped(sorted(results.asked("gpu"), key=lambda task: task.backend), _setup).items():
         group = grouped(in_order(cells), lambda task: task.cell.workload)
         widest = max(group.values(), key=len)
         limit = _across(widest, lambda task: one_read(results, task) if task.cell.inputs == "real" else None)
