@@ -162,25 +162,26 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define OPTION_TREE 4194304u
 #define OPTION_DEPTHS 33554432u
 #define SUMMARY_DEFERRED 0u
-#define SUMMARY_TOKEN 1u
-#define SUMMARY_STATUS 2u
-#define SUMMARY_PASSED 3u
-#define SUMMARY_HOLDS_STOPS 4u
-#define SUMMARY_WINNER_KEY 5u
-#define SUMMARY_BEST 6u
-#define SUMMARY_SCALE 7u
-#define SUMMARY_TOTAL 8u
-#define SUMMARY_FIRST_ID 9u
-#define SUMMARY_FIRST_KEY 10u
-#define SUMMARY_LAST_ID 11u
-#define SUMMARY_LAST_KEY 12u
-#define SUMMARY_INVERSE_TOTAL 13u
-#define SUMMARY_TARGET 14u
-#define SUMMARY_OFFSET 15u
-#define SUMMARY_RUNNING_FIRST 16u
-#define SUMMARY_RUNNING_SECOND 17u
-#define SUMMARY_DEPTH 18u
-#define SUMMARY_PARENT 19u
+#define SUMMARY_SPLIT_STEPS 2u
+#define SUMMARY_TOKEN 3u
+#define SUMMARY_STATUS 4u
+#define SUMMARY_PASSED 5u
+#define SUMMARY_HOLDS_STOPS 6u
+#define SUMMARY_WINNER_KEY 7u
+#define SUMMARY_BEST 8u
+#define SUMMARY_SCALE 9u
+#define SUMMARY_TOTAL 10u
+#define SUMMARY_FIRST_ID 11u
+#define SUMMARY_FIRST_KEY 12u
+#define SUMMARY_LAST_ID 13u
+#define SUMMARY_LAST_KEY 14u
+#define SUMMARY_INVERSE_TOTAL 15u
+#define SUMMARY_TARGET 16u
+#define SUMMARY_OFFSET 17u
+#define SUMMARY_RUNNING_FIRST 18u
+#define SUMMARY_RUNNING_SECOND 19u
+#define SUMMARY_DEPTH 20u
+#define SUMMARY_PARENT 21u
 #define FLAG_LIVE 1u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
@@ -204,7 +205,6 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define PREPARE_WORKGROUP 128u
 #define MAX_DRAFT 64u
 #define SHARED_WORDS 96u
-#define STEPS_AT 76u
 #define FIELD_LENGTH 0u
 #define FIELD_STOPPED 1u
 #define FIELD_COUNTED 3u
@@ -230,18 +230,9 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define row_min_keep read_in_place(record[35u])
 #define row_scale uintBitsToFloat(read_in_place(record[36u]))
 #define row_temperature uintBitsToFloat(read_in_place(record[37u]))
-#define row_dynatemp_low uintBitsToFloat(read_in_place(record[38u]))
-#define row_dynatemp_span uintBitsToFloat(read_in_place(record[39u]))
-#define row_dynatemp_exponent uintBitsToFloat(read_in_place(record[40u]))
-#define row_top_h read_in_place(record[41u])
-#define row_sigmas uintBitsToFloat(read_in_place(record[42u]))
 #define row_top_k read_in_place(record[43u])
 #define row_top_p read_in_place(record[44u])
 #define row_log_min_p uintBitsToFloat(read_in_place(record[45u]))
-#define row_typical_p read_in_place(record[46u])
-#define row_epsilon uintBitsToFloat(read_in_place(record[47u]))
-#define row_eta uintBitsToFloat(read_in_place(record[48u]))
-#define row_sqrt_eta uintBitsToFloat(read_in_place(record[49u]))
 #define row_xtc_probability uintBitsToFloat(read_in_place(record[50u]))
 #define row_xtc_threshold uintBitsToFloat(read_in_place(record[51u]))
 #define row_guidance uintBitsToFloat(read_in_place(record[52u]))
@@ -280,21 +271,13 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define ASK_COUNT 256u
 #define ASK_MASS 512u
 #define ASK_DEPTH 1024u
-#define ASK_SPREAD 2048u
-#define ASK_ENDS 4096u
 #define ASK_NEAR 8192u
 #define ASK_PROPOSED 16384u
-#define ASK_CUT 32768u
 #define ASK_WIDEN 65536u
 #define ASK_PROTECTED 131072u
-#define FUNCTION_BITS 255u
-#define ENDS_STAGE 16777216u
-#define DRAWS 33554432u
-#define SPREAD_BITS 20u
 #define NO_CUT 0u
 #define BY_RANK 1u
 #define BY_SCORE 2u
-#define BY_NEARNESS 3u
 #define OPERATION_COUNT 0u
 #define OPERATION_BEST_SCORE 1u
 #define OPERATION_BEST_P 2u
@@ -425,8 +408,6 @@ DEVICE uvec2 wide_not(uvec2 a) { return uvec2(~a.x, ~a.y); }
 DEVICE bool wide_equal(uvec2 a, uvec2 b) { return a.x == b.x && a.y == b.y; }
 
 DEVICE uvec2 wide_times(uvec2 a, uint factor) { return wide_add(wide_product(a.x, factor), uvec2(0u, a.y * factor)); }
-
-DEVICE uint wide_bit_length(uvec2 a) { return a.y != 0u ? 32u + bit_length(a.y) : bit_length(a.x); }
 
 // Shifts are below 64.
 DEVICE uvec2 wide_shifted(uint value, uint left) {
@@ -567,8 +548,6 @@ DEVICE Span span_of(uvec2 first, uvec2 last) {
     span.last = last;
     return span;
 }
-
-DEVICE Span no_ranks() { return span_of(WIDE_ZERO, WIDE_MOST); }
 
 DEVICE bool holds(Span span, uvec2 rank) {
     bool behind = wide_less(rank, span.last), ahead = wide_less(span.first, rank);
@@ -1259,9 +1238,6 @@ DEVICE Survivors everything_from(uint best) {
     return kept;
 }
 
-// No survivor is ahead of this, and it has the best one's key.
-DEVICE uvec2 first_rank(Survivors kept) { return wide_min(kept.span.first, uvec2(ALL_BITS, kept.best)); }
-
 DEVICE float z_by_score(Survivors kept, uint key) {
     float z = saturate(mul(saturate(sub(score_of(key), score_of(kept.best))), kept.scale));
     bool infinite_best = kept.best == INFINITE_KEY, finite_key = key != INFINITE_KEY;
@@ -1304,30 +1280,6 @@ DEVICE uint key_above(Survivors kept, float z) {
 DEVICE void clear_histogram() {
     histogram[thread_id()] = 0u;
     histogram[WORKGROUP_SIZE + thread_id()] = 0u;
-}
-
-DEVICE void histogram_add(uint bin, uvec2 weight) {
-    uint before = weight.x != 0u ? atomicAdd(histogram[bin], weight.x) : 0u;
-    uint high = weight.y + uint(before + weight.x < before);
-    if (high != 0u) atomicAdd(histogram[WORKGROUP_SIZE + bin], high);
-}
-
-struct Crossing { bool found; uint bin; uvec2 ahead; };
-
-// The bin at which the running sum reaches the target, and the sum ahead of it. Clears the histogram.
-DEVICE Crossing histogram_crossing(uvec2 target) {
-    barrier();
-    uvec2 weight = uvec2(histogram[thread_id()], histogram[WORKGROUP_SIZE + thread_id()]);
-    clear_histogram();
-    Scan scan = workgroup_scan(weight, false);
-    if (wide_less(scan.ahead, target) && !wide_less(wide_add(scan.ahead, weight), target))
-        crossing_point = uvec4(scan.ahead.x, scan.ahead.y, thread_id(), 0u);
-    barrier();
-    Crossing crossing;
-    crossing.found = !wide_less(scan.total, target);
-    crossing.bin = crossing_point.z;
-    crossing.ahead = uvec2(crossing_point.x, crossing_point.y);
-    return crossing;
 }
 
 // Bins of 1 + a distance: eight octaves, each cut evenly. Rounding never moves one to a nearer bin.
@@ -1569,16 +1521,25 @@ DEVICE uint count_ahead(uvec2 rank, uint begin, uint end, uint stride) {
     return ahead;
 }
 
+// Plain bfloat16 scores tie by the hundred, and would crowd one bucket. The low half of their keys is free, so there it
+// takes their ids' order, on a scale that spreads the common low ids.
+DEVICE uint key_without_ties(uvec2 rank) {
+    uint lateness = floatBitsToUint(float(~rank.x + 128u)) - floatBitsToUint(128.0f) >> 11;
+    return (rank.y | 0xffffu) - min(lateness, 0xffffu);
+}
+
 // Deals the candidates into buckets, which are narrowest at the bound, where tokens crowd, and then
 // places each within its bucket.
 DEVICE void sort_by_buckets(uint count, uint best, uint bound) {
     float lowest = bound == LOWEST_KEY ? score_of(best) - 40.0f : score_of(bound);
+    bool are_coarse = RULES == 0 && has_option(OPTION_BFLOAT16) && best != INFINITE_KEY;
     uvec2 ranks[RANKS_EACH];
     uint buckets[RANKS_EACH], places[RANKS_EACH];
     UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
         if (thread_id() + j * WORKGROUP_SIZE >= count) continue;
         ranks[j] = candidates[thread_id() + j * WORKGROUP_SIZE];
-        buckets[j] = WORKGROUP_SIZE - 1u - bin_of(mul(max(sub(score_of(ranks[j].y), lowest), 0.0f), 4.0f));
+        float score = score_of(either(are_coarse, key_without_ties(ranks[j]), ranks[j].y));
+        buckets[j] = WORKGROUP_SIZE - 1u - bin_of(mul(max(sub(score, lowest), 0.0f), 4.0f));
         places[j] = atomicAdd(histogram[buckets[j]], 1u);
     }
     barrier();
@@ -1631,6 +1592,25 @@ DEVICE void sort_candidates(uint count, uint best, uint bound) {
     }
 #endif
     sort_by_counting(count);
+}
+
+// Makes the tokens that reach `bound` the sorted candidates. Returns their number; or 0 if they are too many, or lie in
+// more than `most_packs`.
+DEVICE uint gather_candidates(Row row, ChunkWords maxima, INOUT(Listing) listing, uint best, uint bound, uint most_packs) {
+    list_chunks(listing, maxima, bound);
+#if MANY && !RULES
+    if (has_option(OPTION_PACK_MAXIMA) && listing.bound != NO_BOUND && listing.count << chunk_shift > WORKGROUP_SIZE) list_packs(listing);
+#endif
+    Sweep packs = sweep_of_list(listing, maxima.array, maxima.count, false);
+    if (listing.bound == NO_BOUND || packs.end > most_packs) return 0u;
+    ROLLED for (uint item = thread_id(); item < packs.end; item += WORKGROUP_SIZE) {
+        Pack pack = read_pack(row, packs, item);
+        add_candidates(listing, pack, members_between(pack, INFINITE_KEY, bound));
+    }
+    uint count = count_candidates(listing);
+    if (count > most_candidates()) return 0u;
+    sort_candidates(count, best, bound);
+    return count;
 }
 
 struct Totals {
@@ -1727,9 +1707,6 @@ DEVICE float mean_depth(Totals totals) { return mul(from_fixed(totals.depth), re
 // The last rank whose weight, exp(z), reaches this one.
 DEVICE uvec2 down_to_weight(Survivors kept, float weight) { return down_to(key_above(kept, exact_log(saturate(weight)))); }
 
-// Larger for tokens that are nearer.
-DEVICE uint nearness_of(float z, float centre) { return ~(floatBitsToUint(saturate(sub(z, centre))) & ~SIGN); }
-
 // A key that every token reaches which is at least that near.
 DEVICE uint key_within_nearness(Stage stage, uint nearness) {
     float distance = uintBitsToFloat(min(~nearness, floatBitsToUint(HUGE)));
@@ -1737,35 +1714,10 @@ DEVICE uint key_within_nearness(Stage stage, uint nearness) {
     return z < -1e20f ? LOWEST_KEY : key_above(stage.kept, z) - 2u;
 }
 
-DEVICE float gap_to(Survivors kept, uint key) { return saturate(sub(score_of(kept.best), score_of(key))); }
-
-// The power of two that brings the last survivor's distance from the best to SPREAD_BITS bits.
-DEVICE uint spread_exponent(Survivors kept) {
-    return min(SPREAD_BITS + 253u - (floatBitsToUint(gap_to(kept, kept.span.last.y)) >> 23), 253u);
-}
-
-DEVICE float spread_unit(Survivors kept) { return uintBitsToFloat(spread_exponent(kept) << 23); }
-
 DEVICE void keep_first(Row row, INOUT(Stage) stage) { stage.cut = cut_at_count(BY_RANK, 1u); }
 
 DEVICE void keep_enough(Row row, INOUT(Stage) stage) {
     if (row_min_keep > 1u || stage.end.y > stage.kept.best) stage.cut = cut_at_count(BY_RANK, row_min_keep);
-}
-
-// After ASK_ENDS: the survivors are those that it saw.
-DEVICE void keep_measured(Row row, INOUT(Stage) stage) {
-    stage.kept.best = stage.totals.ends.x;
-    stage.kept.span = span_of(first_rank(stage.kept), wide_max(stage.kept.span.last, down_to(~stage.totals.ends.y)));
-    stage.end = WIDE_ZERO;
-}
-
-DEVICE void epsilon_cutoff_end(Row row, INOUT(Stage) stage) {
-    stage.end = down_to_weight(stage.kept, mul(row_epsilon, total_weight(stage.totals)));
-}
-
-DEVICE void eta_cutoff_end(Row row, INOUT(Stage) stage) {
-    float by_entropy = mul(row_sqrt_eta, exact_exp(-mean_depth(stage.totals)));
-    stage.end = down_to_weight(stage.kept, min(mul(row_eta, total_weight(stage.totals)), by_entropy));
 }
 
 DEVICE void min_p_end(Row row, INOUT(Stage) stage) { stage.end = down_to(key_above(stage.kept, row_log_min_p)); }
@@ -1775,73 +1727,9 @@ DEVICE void temperature_set(Row row, INOUT(Stage) stage) {
     stage.kept.temperature = row_temperature;
 }
 
-DEVICE void temperature_from_entropy(Row row, INOUT(Stage) stage) {
-    if (stage.totals.count == 1u) return;
-    float entropy = add(exact_log(total_weight(stage.totals)), mean_depth(stage.totals));
-    float ratio = min(mul(entropy, reciprocal(exact_log(float(stage.totals.count)))), 1.0f);
-    float exponent = row_dynatemp_exponent;
-    float share = either_float(ratio > 0.0f, exact_exp(saturate(mul(exponent, exact_log(ratio)))), float(exponent == 0.0f));
-    float chosen = saturate(add(row_dynatemp_low, saturate(mul(row_dynatemp_span, share))));
-    if (chosen == 0.0f) {
-        keep_first(row, stage);
-    } else {
-        stage.kept.temperature = max(chosen, 1.0e-37f);
-        stage.kept.scale = reciprocal(stage.kept.temperature);
-    }
-}
-
-DEVICE void top_h_consider(Row row, INOUT(Stage) stage) { stage.cut = cut_at_count(BY_RANK, 100u); }
-
-DEVICE void top_h_weigh(Row row, INOUT(Stage) stage) {
-    drop_past_end(stage);
-    stage.skipped = row_top_h == ALL_BITS;
-}
-
-// From this centre, a token's depth is -ln q.
-DEVICE void top_h_measure(Row row, INOUT(Stage) stage) { stage.centre = exact_log(total_weight(stage.totals)); }
-
-// The cut ends at the first token that is too much. Where the entropy rounds to 0, that is the best one.
-DEVICE void top_h_cut(Row row, INOUT(Stage) stage) {
-    uvec2 too_much = wide_add(share_rounded_down(stage.totals.depth, row_top_h), uvec2(1u, 0u));
-    stage.cut = cut_at(BY_RANK, ASK_DEPTH, too_much);
-    if (wide_equal(stage.totals.depth, WIDE_ZERO)) stage.cut = cut_at_count(BY_RANK, 1u);
-}
-
-DEVICE void top_h_stop_short(Row row, INOUT(Stage) stage) {
-    stage.end = just_ahead_of(stage.end);
-    stage.cut = cut_at_count(BY_RANK, 1u);
-}
-
 DEVICE void top_k_cut(Row row, INOUT(Stage) stage) { stage.cut = cut_at_count(BY_SCORE, row_top_k); }
 
-DEVICE float in_scores(Survivors kept, float steps) { return saturate(mul(steps, uintBitsToFloat((254u - spread_exponent(kept)) << 23))); }
-
-DEVICE float mean_gap_of(Survivors kept, Totals totals) { return in_scores(kept, mul(to_float(totals.depth), reciprocal(float(totals.count)))); }
-
-DEVICE float deviation_of(Survivors kept, Totals totals) {
-    // Moving the integer sums to a point near their mean is exact, and leaves nothing to cancel.
-    float per_token = reciprocal(float(totals.count));
-    uint origin = uint(mul(to_float(totals.depth), per_token));
-    uvec2 offset = wide_sub(totals.depth, wide_product(origin, totals.count));
-    uvec2 squares = wide_sub(totals.squares, wide_times(wide_add(totals.depth, offset), origin));
-    float mean = mul(float(int(offset.x)), per_token);
-    float variance = sub(mul(to_float(squares), per_token), mul(mean, mean));
-    if (variance <= 0.0f) return 0.0f;
-    return in_scores(kept, exact_sqrt(variance));
-}
-
-DEVICE void top_n_sigma_end(Row row, INOUT(Stage) stage) {
-    stage.end = down_to(key_within(stage.kept, saturate(mul(-row_sigmas, deviation_of(stage.kept, stage.totals)))));
-}
-
 DEVICE void top_p_cut(Row row, INOUT(Stage) stage) { stage.cut = cut_at_share(BY_RANK, stage.totals.mass, row_top_p); }
-
-DEVICE void typical_p_cut(Row row, INOUT(Stage) stage) {
-    stage.centre = -mean_depth(stage.totals);
-    stage.cut = cut_at_share(BY_NEARNESS, stage.totals.mass, row_typical_p);
-}
-
-DEVICE void typical_p_keep_enough(Row row, INOUT(Stage) stage) { stage.cut = cut_at_count(BY_NEARNESS, row_min_keep); }
 
 DEVICE void xtc_toss(Row row, INOUT(Stage) stage) { stage.skipped = !(coin(row, STREAM_XTC) < row_xtc_probability); }
 
@@ -1876,10 +1764,6 @@ DEVICE void xtc_drop_unless_protected(Row row, INOUT(Stage) stage) {
     stage.end = wide_sub(stage.end, uvec2(1u, 0u));
     if (stage.totals.count == 0u) xtc_drop_leaders(row, stage);
     stage.end = WIDE_ZERO;
-}
-
-DEVICE void note_spread(Row row, INOUT(Stage) stage) {
-    stage.spread = floats(mean_gap_of(stage.kept, stage.totals), deviation_of(stage.kept, stage.totals));
 }
 
 DEVICE float with_sign_of(float value, float other) {
@@ -2048,7 +1932,7 @@ struct Draw { Dice dice; uint draft; float inverse_total; };
 DEVICE uint tested_column() { return DRAFT_PROBS != 0 && has_option(OPTION_DRAFT_PROBS) ? drafted_column() : NO_TOKEN; }
 
 // A draw's `inverse_total`, once the last stage has taken the survivors' total.
-DEVICE float inverse_total_for(Stage stage) { return tested_column() < vocab ? reciprocal(total_weight(stage.totals)) : 0.0f; }
+DEVICE float inverse_total_for(float total) { return tested_column() < vocab ? reciprocal(total) : 0.0f; }
 
 DEVICE Draw draw_of(Row row, float inverse_total) {
     Draw draw;
@@ -2061,6 +1945,9 @@ DEVICE Draw draw_of(Row row, float inverse_total) {
 DEVICE bool tests_draft(Draw draw) { return DRAFT_PROBS != 0 && draw.draft < vocab; }
 
 DEVICE bool draws_excess(Draw draw) { return DRAFT_PROBS != 0 && draw.inverse_total != 0.0f; }
+
+// A value that the winner is sure to reach.
+DEVICE float least_winner(Survivors kept, float inverse_total) { return inverse_total != 0.0f || is_attracted(kept) ? -HUGE : LEAST_NOISE; }
 
 // What chance and the drafter give a token: its noise, and the probability that the target's must exceed.
 struct Ticket { float noise; float threshold; };
@@ -2104,25 +1991,6 @@ DEVICE void contend(INOUT(Winner) leader, Draw draw, uvec2 rank, float z, Ticket
     leader = better_of(leader, winner_of(value, rank));
 }
 
-// Radix selection narrows a range of places: what a token is in its cut's order, where the larger one comes first.
-struct Selecting { Span range; uvec2 origin; uint shift; };
-
-// The places that a thread has seen, and its latest bin. Neighbours often share a bin, and then an atomic.
-struct Binned { Span seen; uint bin; uvec2 weight; };
-
-DEVICE Binned nothing_binned() {
-    Binned binned;
-    binned.seen = no_ranks();
-    binned.bin = 0u;
-    binned.weight = WIDE_ZERO;
-    return binned;
-}
-
-// `asks` has ASK_ bits, or DRAWS. The winner of a draw reaches `least`.
-struct Pass { uint asks; Span span; Totals totals; Selecting selecting; Binned binned; float inverse_total; Winner leader; float least; };
-
-DEVICE uvec2 end_of_run(uvec2 first, uint run) { return uvec2(first.x - (run - 1u), first.y); }
-
 // A token's weight in a cut.
 DEVICE uvec2 weight_of(Stage stage, uint key) {
     if (stage.cut.weight == ASK_COUNT) return uvec2(1u, 0u);
@@ -2138,40 +2006,6 @@ DEVICE void add_mass(INOUT(Totals) totals, Stage stage, uint asks, uvec2 rank, u
     if ((asks & ASK_DEPTH) != 0u) totals.depth = wide_add(totals.depth, wide_times(to_fixed(mul(weight, sub(stage.centre, z))), run));
 }
 
-DEVICE void add_spread(INOUT(Totals) totals, Stage stage, uvec2 rank, uint run) {
-    uint steps = uint(add(saturate(mul(gap_to(stage.kept, rank.y), spread_unit(stage.kept))), 0.5f));
-    totals.count += run;
-    totals.depth = wide_add(totals.depth, uvec2(steps * run, 0u));
-    totals.squares = wide_add(totals.squares, wide_product(steps, steps * run));
-}
-
-DEVICE void add_ends(INOUT(Totals) totals, Stage stage, uint asks, uvec2 rank, uint run) {
-    if ((asks & ASK_NEAR) != 0u && nearness_of(z_of(stage.kept, rank.y), stage.centre) < stage.end.x) return;
-#if RARE_STAGES
-    if ((asks & ASK_PROTECTED) != 0u && !is_protected(stage.note, ~rank.x)) return;
-#endif
-    totals.count += run;
-    totals.ends = max_each(totals.ends, uvec2(rank.y, ~rank.y));
-}
-
-// `by_rank` says whether the cut is.
-DEVICE void add_to_bins(INOUT(Pass) pass, Stage stage, bool by_rank, uvec2 rank, uint run) {
-    uvec2 place = rank, last_place = end_of_run(rank, run);
-    if (!by_rank) {  // else the pass spans just the range
-        place = last_place = uvec2(rank.y, 0u);
-        if (stage.cut.order == BY_NEARNESS) place.x = last_place.x = nearness_of(z_of(stage.kept, rank.y), stage.centre);
-        if (place.x < pass.selecting.range.last.x || place.x > pass.selecting.range.first.x) return;
-    }
-    pass.binned.seen = span_of(wide_max(pass.binned.seen.first, place), wide_min(pass.binned.seen.last, last_place));
-    uint bin = wide_bits_from(wide_sub(pass.selecting.origin, place), pass.selecting.shift);
-    if (bin != pass.binned.bin) {
-        histogram_add(pass.binned.bin, pass.binned.weight);
-        pass.binned.bin = bin;
-        pass.binned.weight = WIDE_ZERO;
-    }
-    pass.binned.weight = wide_add(pass.binned.weight, wide_times(weight_of(stage, rank.y), run));
-}
-
 DEVICE Span span_asked(Stage stage, uint step) {
     Span span = stage.kept.span;
     if ((step & ASK_PROPOSED) != 0u) span.last = wide_max(span.last, stage.end);
@@ -2185,9 +2019,9 @@ DEVICE void propose(INOUT(Stage) stage, uint step, uvec2 place) {
     stage.end = (step & ASK_WIDEN) != 0u ? wide_min(stage.end, place) : place;
 }
 
-DEVICE void propose_rank(INOUT(Stage) stage, uint step, uvec2 rank) {
-    propose(stage, step, stage.cut.order == BY_SCORE ? uvec2(rank.y, 0u) : rank);
-}
+DEVICE uvec2 place_of(Stage stage, uvec2 rank) { return stage.cut.order == BY_SCORE ? uvec2(rank.y, 0u) : rank; }
+
+DEVICE void propose_rank(INOUT(Stage) stage, uint step, uvec2 rank) { propose(stage, step, place_of(stage, rank)); }
 
 // What prepare found. A row's `bounds` are loaded only for the race, and `top_bound` is the largest of them.
 struct Prepared { Row row; uint best; bool has_nan; ChunkWords maxima; ChunkWords bounds; uint top_bound; };
@@ -2234,17 +2068,16 @@ DEVICE Prepared await_prepared(bool racing) {
     return prepared;
 }
 
+// The next kernel awaits only the one before it, which therefore must not end before the race beside it.
+DEVICE void outlast_the_race() {
+    if (has_option(OPTION_BESIDE) && logit_row() == 0u && thread_id() == 0u) await_previous();
+}
+
 // Whether a token is to be drawn: the row is not idle, stopped or full.
 DEVICE bool is_drawing(Row row) { return row_has(FLAG_LIVE) && row.stopped == 0u && history_length(row) < row_capacity; }
 
-DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint status) {
+DEVICE void write_survivors(Stage stage) {
     uint at = scratch_at();
-    bool passed = has_option(OPTION_DRAFT_PROBS) ? winner.value == DRAFT_PASSED : ~winner.rank.x == drafted_column();
-    scratch[at + SUMMARY_TOKEN] = token;
-    scratch[at + SUMMARY_STATUS] = status;
-    scratch[at + SUMMARY_PASSED] = uint(passed && winner.value != 0u && (status & STATUS_STOP) == 0u);
-    scratch[at + SUMMARY_WINNER_KEY] = winner.rank.y;
-    scratch[at + SUMMARY_HOLDS_STOPS] = uint(row.holds_stops);
     scratch[at + SUMMARY_BEST] = stage.kept.best;
     scratch[at + SUMMARY_SCALE] = floatBitsToUint(stage.kept.scale);
     scratch[at + SUMMARY_TOTAL] = floatBitsToUint(total_weight(stage.totals));
@@ -2257,6 +2090,17 @@ DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint 
     scratch[at + SUMMARY_TARGET] = floatBitsToUint(stage.kept.target);
     scratch[at + SUMMARY_OFFSET] = floatBitsToUint(stage.kept.offset);
 #endif
+}
+
+DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint status) {
+    uint at = scratch_at();
+    bool passed = has_option(OPTION_DRAFT_PROBS) ? winner.value == DRAFT_PASSED : ~winner.rank.x == drafted_column();
+    scratch[at + SUMMARY_TOKEN] = token;
+    scratch[at + SUMMARY_STATUS] = status;
+    scratch[at + SUMMARY_PASSED] = uint(passed && winner.value != 0u && (status & STATUS_STOP) == 0u);
+    scratch[at + SUMMARY_WINNER_KEY] = winner.rank.y;
+    scratch[at + SUMMARY_HOLDS_STOPS] = uint(row.holds_stops);
+    write_survivors(stage);
 }
 
 // By one thread, for a plain step: reports the token, and appends it if it is new.
@@ -2296,6 +2140,7 @@ DEVICE void conclude_or_defer(Prepared prepared, Stage stage, Winner winner) {
     bool deferred = winner.value == 0u && is_drawing(prepared.row);
     if (deferred) {
         scratch[scratch_at() + SUMMARY_WINNER_KEY] = 0u;
+        scratch[scratch_at() + SUMMARY_SPLIT_STEPS] = 0u;
         demand_next();
     } else {
         conclude(prepared.row, prepared.has_nan, stage, winner);
@@ -2357,7 +2202,7 @@ DEVICE uvec2 subgroup_scan_to_cut(Stage stage, uint count) {
 // The best among this thread's share of the workgroup's.
 DEVICE Winner draw_ranked(Survivors kept, Draw draw, uint count) {
     Winner leader = no_winner();
-    float least = draws_excess(draw) || is_attracted(kept) ? -HUGE : LEAST_NOISE;  // the winner reaches this
+    float least = least_winner(kept, draw.inverse_total);
     ROLLED for (uint i = thread_id(); i < count; i += WORKGROUP_SIZE) {
         uvec2 rank = ranked(i);
         if (wide_less(rank, kept.span.last)) break;
@@ -2591,7 +2436,7 @@ DEVICE void hand_out_tickets(Row row, uint count) {
 
 // A collective of a subgroup. Nobody wins if a draft fails and the target exceeds the drafter nowhere.
 DEVICE Winner draw_by_tickets(Row row, Stage stage, uint count) {
-    Draw draw = draw_of(row, inverse_total_for(stage));
+    Draw draw = draw_of(row, inverse_total_for(total_weight(stage.totals)));
     if (!tests_draft(draw) && wide_equal(stage.kept.span.last, ranked(0u))) return winner_of(1u, ranked(0u));
     Winner leader = no_winner();
     ROLLED for (uint i = lane_id(); i < count; i += subgroup_width()) {
@@ -2604,175 +2449,6 @@ DEVICE Winner draw_by_tickets(Row row, Stage stage, uint count) {
         contend(leader, draw, rank, z_of(stage.kept, rank.y), ticket);
     }
     return subgroup_winner(leader);
-}
-
-struct Source { uint count; };
-
-DEVICE void run_pass(Row row, INOUT(Source) source, Stage stage, INOUT(Pass) pass) {
-    uint count = source.count;
-    if (pass.asks == DRAWS) {
-        pass.leader = draw_ranked(stage.kept, draw_of(row, pass.inverse_total), count);
-        return;
-    }
-    ROLLED for (uint i = thread_id(); i < count; i += WORKGROUP_SIZE) {
-        uvec2 rank = ranked(i);
-        if (wide_less(rank, pass.span.last)) break;
-        if (wide_less(pass.span.first, rank)) continue;
-        if (pass.asks == ASK_CUT) add_to_bins(pass, stage, false, rank, 1u);
-        else if ((pass.asks & ASK_MASS) != 0u) add_mass(pass.totals, stage, pass.asks, rank, 1u);
-        else if ((pass.asks & ASK_SPREAD) != 0u) add_spread(pass.totals, stage, rank, 1u);
-        else add_ends(pass.totals, stage, pass.asks, rank, 1u);
-    }
-}
-
-// A cut by nearness is all that a sorted source leaves to radix selection.
-DEVICE Span places_of(Stage stage, Span span, uint least_nearness) {
-    Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(least_nearness, 0u));
-    return range;
-}
-
-DEVICE void begin_round(INOUT(Pass) pass, Stage stage) {
-    Span range = pass.selecting.range;
-    uint bin_bits = bit_length(WORKGROUP_SIZE) - 1u;
-    pass.selecting.origin = uvec2(range.first.x | (PACK - 1u), range.first.y);  // so that no pack straddles wide bins
-    pass.selecting.shift = max(wide_bit_length(wide_sub(pass.selecting.origin, range.last)), bin_bits) - bin_bits;
-    pass.binned = nothing_binned();
-}
-
-// A collective, which narrows the range by a factor of the workgroup's size, and to what the pass saw, so 64 bits take at most eight rounds.
-// It becomes zeros if the survivors never reach the target.
-DEVICE void end_round(INOUT(Pass) pass, INOUT(Cut) cut) {
-    Selecting selecting = pass.selecting;
-    histogram_add(pass.binned.bin, pass.binned.weight);
-    Crossing crossing = histogram_crossing(cut.target);
-    if (crossing.found) cut.target = wide_sub(cut.target, crossing.ahead);
-    uvec2 width = wide_sub(selecting.origin, selecting.range.last), near = wide_shifted(crossing.bin, selecting.shift);
-    uvec2 far = wide_min(wide_add(near, wide_sub(wide_shifted(1u, selecting.shift), uvec2(1u, 0u))), width);
-    uvec2 first = wide_min(wide_sub(selecting.origin, near), workgroup_max(pass.binned.seen.first));
-    uvec2 last = wide_max(wide_sub(selecting.origin, far), wide_not(workgroup_max(wide_not(pass.binned.seen.last))));
-    pass.selecting.range = span_of(either_wide(crossing.found, first, WIDE_ZERO), either_wide(crossing.found, last, WIDE_ZERO));
-}
-
-// The sums take turns, so that there is one call of the collective.
-DEVICE void add_up(INOUT(Totals) totals, uint asks) {
-    uint spread = either_if_any(asks & ASK_SPREAD, ASK_DEPTH | ASK_SPREAD, 0u);
-    ROLLED for (uint left = asks & (ASK_COUNT | ASK_MASS | ASK_DEPTH) | spread; left != 0u; left &= left - 1u) {
-        uint which = left & 0u - left;
-        uvec2 own = either_wide(which == ASK_COUNT, uvec2(totals.count, 0u), totals.mass);
-        own = either_wide(which == ASK_DEPTH, totals.depth, either_wide(which == ASK_SPREAD, totals.squares, own));
-        uvec2 sum = workgroup_sum(own);
-        totals.count = either(which == ASK_COUNT, sum.x, totals.count);
-        totals.mass = either_wide(which == ASK_MASS, sum, totals.mass);
-        totals.depth = either_wide(which == ASK_DEPTH, sum, totals.depth);
-        totals.squares = either_wide(which == ASK_SPREAD, sum, totals.squares);
-    }
-    if ((asks & ASK_ENDS) != 0u) totals.ends = workgroup_max_each(totals.ends);
-}
-
-// Takes the totals or finds the cut that a step asks for; or draws, and returns the winner.
-DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint step) {
-    Pass pass;
-    pass.asks = either_if_any(step & ASK_CUT, ASK_CUT, step & ~(FUNCTION_BITS | ENDS_STAGE));
-    pass.span = span_asked(stage, step);
-    pass.span.first = first_rank(stage.kept);
-    pass.leader = no_winner();
-    pass.inverse_total = pass.asks == DRAWS ? inverse_total_for(stage) : 0.0f;
-    uint least_nearness = SIGN;
-    if (pass.asks == ASK_CUT && stage.cut.order != BY_NEARNESS) {
-        propose_rank(stage, step, workgroup_scan_to_cut(stage, source.count));
-        return pass.leader;
-    }
-    pass.selecting.range = places_of(stage, pass.span, least_nearness);
-    bool again = true;
-    ROLLED while (again) {
-        begin_round(pass, stage);
-        pass.totals = no_totals();
-        pass.least = pass.inverse_total != 0.0f || is_attracted(stage.kept) ? -HUGE : LEAST_NOISE;
-        run_pass(row, source, stage, pass);
-        again = false;
-        if (pass.asks == DRAWS) {
-            pass.leader = workgroup_winner(pass.leader);
-            again = pass.leader.value == 0u && pass.inverse_total != 0.0f;  // the target exceeds the drafter nowhere
-            pass.inverse_total = 0.0f;
-        } else if (pass.asks == ASK_CUT) {
-            end_round(pass, stage.cut);
-            again = wide_less(pass.selecting.range.last, pass.selecting.range.first);
-            if (!again) propose(stage, step, pass.selecting.range.last);
-        } else {
-            add_up(pass.totals, pass.asks);
-        }
-    }
-    pass.totals.mass = either_wide((pass.asks & (ASK_CUT | DRAWS)) != 0u, stage.totals.mass, pass.totals.mass);
-    stage.totals = pass.totals;
-    return pass.leader;
-}
-
-DEVICE void call_function(Row row, INOUT(Stage) stage, uint step) {
-    switch (step & FUNCTION_BITS) {
-    case 1u: temperature_set(row, stage); break;
-    case 2u: temperature_from_entropy(row, stage); break;
-    case 3u: keep_first(row, stage); break;
-    case 4u: top_h_consider(row, stage); break;
-    case 5u: top_h_weigh(row, stage); break;
-    case 6u: top_h_measure(row, stage); break;
-    case 7u: top_h_cut(row, stage); break;
-    case 8u: top_h_stop_short(row, stage); break;
-    case 9u: keep_measured(row, stage); break;
-    case 10u: top_n_sigma_end(row, stage); break;
-    case 11u: top_k_cut(row, stage); break;
-    case 12u: top_p_cut(row, stage); break;
-    case 13u: keep_enough(row, stage); break;
-    case 14u: min_p_end(row, stage); break;
-    case 15u: typical_p_cut(row, stage); break;
-    case 16u: typical_p_keep_enough(row, stage); break;
-    case 17u: epsilon_cutoff_end(row, stage); break;
-    case 18u: eta_cutoff_end(row, stage); break;
-    case 19u: xtc_toss(row, stage); break;
-    case 20u: xtc_count_leaders(row, stage); break;
-    case 21u: xtc_find_last_leader(row, stage); break;
-    case 22u: xtc_drop_leaders(row, stage); break;
-#if RARE_STAGES
-    case 23u: xtc_count_protected(row, stage); break;
-    case 24u: xtc_drop_unless_protected(row, stage); break;
-    case 25u: note_spread(row, stage); break;
-    case 26u: run_program(row, stage); break;
-    case 27u: adaptive_p_attract(row, stage); break;
-    case 28u: mirostat_end(row, stage); break;
-#endif
-    }
-}
-
-// Runs the record's steps from `at` on. The last two take the survivors' total, if it is wanted, and draw.
-DEVICE Winner run_steps(Row row, INOUT(Source) source, INOUT(Stage) stage, uint at) {
-    Winner winner = no_winner();
-    ROLLED for (uint step = 0u; step != DRAWS && stage.kept.best != 0u; at++) {
-        step = at < SHARED_WORDS ? record[at] : state[row.block + at];
-        stage.cut.order = NO_CUT;
-        if (!stage.skipped) call_function(row, stage, step);
-        bool asks = (step & ASK_CUT) != 0u ? stage.cut.order != NO_CUT : (step & ~(FUNCTION_BITS | ENDS_STAGE)) != 0u;
-        if (step == 16777728u) asks = wants_total();
-        if (asks && !stage.skipped) winner = answer(row, source, stage, step);
-        if ((step & ENDS_STAGE) != 0u) end_stage(stage);
-    }
-    return winner;
-}
-
-// A collective: makes the tokens that reach `bound` the sorted candidates. Returns their number, or 0 if they are too many.
-DEVICE uint gather(Prepared prepared, Listing listing, uint bound) {
-    list_chunks(listing, prepared.maxima, bound);
-#if MANY && !RULES
-    if (has_option(OPTION_PACK_MAXIMA) && listing.bound != NO_BOUND && listing.count << chunk_shift > WORKGROUP_SIZE) list_packs(listing);
-#endif
-    if (listing.bound == NO_BOUND) return 0u;
-    Sweep packs = sweep_of_list(listing, prepared.maxima.array, prepared.maxima.count, false);
-    ROLLED for (uint item = thread_id(); item < packs.end; item += WORKGROUP_SIZE) {
-        Pack pack = read_pack(prepared.row, packs, item);
-        add_candidates(listing, pack, members_between(pack, INFINITE_KEY, bound));
-    }
-    uint count = count_candidates(listing);
-    if (count > most_candidates()) return 0u;
-    sort_candidates(count, prepared.best, bound);
-    return count;
 }
 
 DEVICE void draw_row() {
@@ -2790,7 +2466,7 @@ DEVICE void draw_row() {
     if (is_drawing(row) && prepared.best != 0u && row_has(FLAG_BOUNDED)) {
         stage.kept = bounded_by_min_p(row, prepared.best);
         if (row_first_count != 0u) stage.kept.span.last = down_to(bound_for_count(prepared.maxima, prepared.best, row_first_count));
-        count = gather(prepared, listing, stage.kept.span.last.y);
+        count = gather_candidates(row, prepared.maxima, listing, prepared.best, stage.kept.span.last.y, ALL_BITS);
     }
     if (count == 1u && !has_option(OPTION_SUMMARY) && !(RARE_STAGES != 0 && has_running_value())) {
         winner = winner_of(1u, ranked(0u));
@@ -2805,15 +2481,10 @@ DEVICE void draw_row() {
         if (!in_first_subgroup()) return;
 #endif
         winner = draw_by_tickets(row, stage, count);
-#if ANY_ORDER
-    } else if (count != 0u) {
-        Source source;
-        source.count = count;
-        winner = run_steps(row, source, stage, STEPS_AT);
-#elif MANY
+#if MANY
     } else if (count != 0u && row_usual_stages != 0u) {
         workgroup_usual_steps(row, stage, count);
-        winner = workgroup_winner(draw_ranked(stage.kept, draw_of(row, inverse_total_for(stage)), count));
+        winner = workgroup_winner(draw_ranked(stage.kept, draw_of(row, inverse_total_for(total_weight(stage.totals))), count));
 #endif
     }
     if (thread_id() == 0u) conclude_or_defer(prepared, stage, winner);
@@ -2821,8 +2492,7 @@ DEVICE void draw_row() {
 
 DEVICE void run() {
     draw_row();
-    // The next kernel awaits only this one, which therefore must not end before the race beside it.
-    if (has_option(OPTION_BESIDE) && logit_row() == 0u && thread_id() == 0u) await_previous();
+    outlast_the_race();
 }
 };
 

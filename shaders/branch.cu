@@ -127,9 +127,9 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define ALL_BITS 0xffffffffu
 #define OPTION_WIDE_TOKENS 16u
 #define OPTION_WIDE_PARENTS 8388608u
-#define SUMMARY_DEPTH 18u
-#define SUMMARY_PARENT 19u
-#define SUMMARY_DRAFT 20u
+#define SUMMARY_DEPTH 20u
+#define SUMMARY_PARENT 21u
+#define SUMMARY_DRAFT 22u
 #define MAX_DRAFT 64u
 #define NO_TOKEN ALL_BITS
 #define NOWHERE ALL_BITS

@@ -156,29 +156,29 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define OPTION_TOTAL 1024u
 #define OPTION_SUMMARY 2048u
 #define OPTION_BESIDE 32768u
-#define OPTION_EVERY_ROW 65536u
 #define OPTION_TREE 4194304u
 #define OPTION_DEPTHS 33554432u
 #define SUMMARY_DEFERRED 0u
-#define SUMMARY_TOKEN 1u
-#define SUMMARY_STATUS 2u
-#define SUMMARY_PASSED 3u
-#define SUMMARY_HOLDS_STOPS 4u
-#define SUMMARY_WINNER_KEY 5u
-#define SUMMARY_BEST 6u
-#define SUMMARY_SCALE 7u
-#define SUMMARY_TOTAL 8u
-#define SUMMARY_FIRST_ID 9u
-#define SUMMARY_FIRST_KEY 10u
-#define SUMMARY_LAST_ID 11u
-#define SUMMARY_LAST_KEY 12u
-#define SUMMARY_INVERSE_TOTAL 13u
-#define SUMMARY_TARGET 14u
-#define SUMMARY_OFFSET 15u
-#define SUMMARY_RUNNING_FIRST 16u
-#define SUMMARY_RUNNING_SECOND 17u
-#define SUMMARY_DEPTH 18u
-#define SUMMARY_PARENT 19u
+#define SUMMARY_SPLIT_STEPS 2u
+#define SUMMARY_TOKEN 3u
+#define SUMMARY_STATUS 4u
+#define SUMMARY_PASSED 5u
+#define SUMMARY_HOLDS_STOPS 6u
+#define SUMMARY_WINNER_KEY 7u
+#define SUMMARY_BEST 8u
+#define SUMMARY_SCALE 9u
+#define SUMMARY_TOTAL 10u
+#define SUMMARY_FIRST_ID 11u
+#define SUMMARY_FIRST_KEY 12u
+#define SUMMARY_LAST_ID 13u
+#define SUMMARY_LAST_KEY 14u
+#define SUMMARY_INVERSE_TOTAL 15u
+#define SUMMARY_TARGET 16u
+#define SUMMARY_OFFSET 17u
+#define SUMMARY_RUNNING_FIRST 18u
+#define SUMMARY_RUNNING_SECOND 19u
+#define SUMMARY_DEPTH 20u
+#define SUMMARY_PARENT 21u
 #define FLAG_LIVE 1u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
@@ -314,9 +314,10 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define JUST_BELOW 9.999995e-01f
 #define NAN_BITS 0x7fc00000u
 #define DRAFT_PASSED INFINITE_KEY  // above every other value
-#define WEIGHTLESS -80.0f  // a z whose mass and depth round to 0
 #define PART_WORDS 12u
 #define LONG_PASS 2048u
+#define MOST_SPLITS 4u
+#define NO_SPLIT ALL_BITS
 
 // Words that only the host writes: in memory, or else in the launch itself.
 struct Table { const uint* memory; uint words[64]; };
@@ -329,7 +330,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, turn, first_row, status_at, token_counts_at, chunks, chunk_shift, most_singles, scratch_stride, nans_at, raw_at, matches_at, parts_at, gathered_at, most_gathered, parts, splits_done; };
+struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, turn, first_row, status_at, token_counts_at, chunks, chunk_shift, most_singles, scratch_stride, nans_at, raw_at, matches_at, parts_at, gathered_at, most_gathered, parts; };
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];
@@ -528,11 +529,6 @@ DEVICE float from_fixed(uvec2 mass) { return mul(to_float(mass), 9.094947e-13f);
 DEVICE uint ordered(float value) {
     uint bits = floatBitsToUint(value);
     return bits ^ (uint(int(bits) >> 31) | SIGN);
-}
-
-DEVICE uint key_of(uint bits) {
-    float score = sanitize(bits);
-    return score == -HUGE ? 0u : ordered(score);
 }
 
 DEVICE float score_of(uint key) { return uintBitsToFloat(key ^ (uint(int(~key) >> 31) | SIGN)); }
@@ -1935,7 +1931,7 @@ struct Draw { Dice dice; uint draft; float inverse_total; };
 DEVICE uint tested_column() { return DRAFT_PROBS != 0 && has_option(OPTION_DRAFT_PROBS) ? drafted_column() : NO_TOKEN; }
 
 // A draw's `inverse_total`, once the last stage has taken the survivors' total.
-DEVICE float inverse_total_for(Stage stage) { return tested_column() < vocab ? reciprocal(total_weight(stage.totals)) : 0.0f; }
+DEVICE float inverse_total_for(float total) { return tested_column() < vocab ? reciprocal(total) : 0.0f; }
 
 DEVICE Draw draw_of(Row row, float inverse_total) {
     Draw draw;
@@ -1948,6 +1944,9 @@ DEVICE Draw draw_of(Row row, float inverse_total) {
 DEVICE bool tests_draft(Draw draw) { return DRAFT_PROBS != 0 && draw.draft < vocab; }
 
 DEVICE bool draws_excess(Draw draw) { return DRAFT_PROBS != 0 && draw.inverse_total != 0.0f; }
+
+// A value that the winner is sure to reach.
+DEVICE float least_winner(Survivors kept, float inverse_total) { return inverse_total != 0.0f || is_attracted(kept) ? -HUGE : LEAST_NOISE; }
 
 // What chance and the drafter give a token: its noise, and the probability that the target's must exceed.
 struct Ticket { float noise; float threshold; };
@@ -2059,17 +2058,49 @@ DEVICE void add_to_bins(INOUT(Pass) pass, Stage stage, bool by_rank, uvec2 rank,
     pass.binned.weight = wide_add(pass.binned.weight, wide_times(weight_of(stage, rank.y), run));
 }
 
-// Whether a pack of equal scores may come as one visit.
-DEVICE bool takes_runs(Pass pass, Stage stage) {
-    if (RARE_STAGES != 0 && (pass.asks & ASK_PROTECTED) != 0u) return false;
-    return pass.asks != DRAWS && (pass.asks != ASK_CUT || stage.cut.order != BY_RANK || pass.selecting.shift >= 3u);
-}
-
 DEVICE Span span_asked(Stage stage, uint step) {
     Span span = stage.kept.span;
     if ((step & ASK_PROPOSED) != 0u) span.last = wide_max(span.last, stage.end);
     if ((step & ASK_NEAR) != 0u) span.last = wide_max(span.last, down_to(key_within_nearness(stage, stage.end.x)));
     return span;
+}
+
+// `total` is the survivors' weight, if a draft is to be tested.
+DEVICE Pass begin_pass(Stage stage, uint step, float total) {
+    Pass pass;
+    pass.asks = either_if_any(step & ASK_CUT, ASK_CUT, step & ~(FUNCTION_BITS | ENDS_STAGE));
+    pass.span = span_of(first_rank(stage.kept), span_asked(stage, step).last);
+    pass.totals = no_totals();
+    pass.leader = no_winner();
+    pass.inverse_total = pass.asks == DRAWS ? inverse_total_for(total) : 0.0f;
+    pass.least = least_winner(stage.kept, pass.inverse_total);
+    return pass;
+}
+
+// A collective. The sums take turns, so that the code has only one.
+DEVICE void add_up(INOUT(Totals) totals, uint asks) {
+    uint spread = either_if_any(asks & ASK_SPREAD, ASK_DEPTH | ASK_SPREAD, 0u);
+    ROLLED for (uint left = asks & (ASK_COUNT | ASK_MASS | ASK_DEPTH) | spread; left != 0u; left &= left - 1u) {
+        uint which = left & 0u - left;
+        uvec2 own = either_wide(which == ASK_COUNT, uvec2(totals.count, 0u), totals.mass);
+        own = either_wide(which == ASK_DEPTH, totals.depth, either_wide(which == ASK_SPREAD, totals.squares, own));
+        uvec2 sum = workgroup_sum(own);
+        totals.count = either(which == ASK_COUNT, sum.x, totals.count);
+        totals.mass = either_wide(which == ASK_MASS, sum, totals.mass);
+        totals.depth = either_wide(which == ASK_DEPTH, sum, totals.depth);
+        totals.squares = either_wide(which == ASK_SPREAD, sum, totals.squares);
+    }
+    if ((asks & ASK_ENDS) != 0u) totals.ends = workgroup_max_each(totals.ends);
+}
+
+// A collective, for a pass that is no cut: every thread gets the winner, or the stage its totals.
+DEVICE void end_pass(INOUT(Pass) pass, INOUT(Stage) stage) {
+    if (pass.asks == DRAWS) {
+        pass.leader = workgroup_winner(pass.leader);
+    } else {
+        add_up(pass.totals, pass.asks);
+        stage.totals = pass.totals;
+    }
 }
 
 // Where the stage's cut has ended: at a rank, a key or a nearness, as a place.
@@ -2078,9 +2109,9 @@ DEVICE void propose(INOUT(Stage) stage, uint step, uvec2 place) {
     stage.end = (step & ASK_WIDEN) != 0u ? wide_min(stage.end, place) : place;
 }
 
-DEVICE void propose_rank(INOUT(Stage) stage, uint step, uvec2 rank) {
-    propose(stage, step, stage.cut.order == BY_SCORE ? uvec2(rank.y, 0u) : rank);
-}
+DEVICE uvec2 place_of(Stage stage, uvec2 rank) { return stage.cut.order == BY_SCORE ? uvec2(rank.y, 0u) : rank; }
+
+DEVICE void propose_rank(INOUT(Stage) stage, uint step, uvec2 rank) { propose(stage, step, place_of(stage, rank)); }
 
 // What prepare found. A row's `bounds` are loaded only for the race, and `top_bound` is the largest of them.
 struct Prepared { Row row; uint best; bool has_nan; ChunkWords maxima; ChunkWords bounds; uint top_bound; };
@@ -2130,14 +2161,8 @@ DEVICE Prepared await_prepared(bool racing) {
 // Whether a token is to be drawn: the row is not idle, stopped or full.
 DEVICE bool is_drawing(Row row) { return row_has(FLAG_LIVE) && row.stopped == 0u && history_length(row) < row_capacity; }
 
-DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint status) {
+DEVICE void write_survivors(Stage stage) {
     uint at = scratch_at();
-    bool passed = has_option(OPTION_DRAFT_PROBS) ? winner.value == DRAFT_PASSED : ~winner.rank.x == drafted_column();
-    scratch[at + SUMMARY_TOKEN] = token;
-    scratch[at + SUMMARY_STATUS] = status;
-    scratch[at + SUMMARY_PASSED] = uint(passed && winner.value != 0u && (status & STATUS_STOP) == 0u);
-    scratch[at + SUMMARY_WINNER_KEY] = winner.rank.y;
-    scratch[at + SUMMARY_HOLDS_STOPS] = uint(row.holds_stops);
     scratch[at + SUMMARY_BEST] = stage.kept.best;
     scratch[at + SUMMARY_SCALE] = floatBitsToUint(stage.kept.scale);
     scratch[at + SUMMARY_TOTAL] = floatBitsToUint(total_weight(stage.totals));
@@ -2150,6 +2175,17 @@ DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint 
     scratch[at + SUMMARY_TARGET] = floatBitsToUint(stage.kept.target);
     scratch[at + SUMMARY_OFFSET] = floatBitsToUint(stage.kept.offset);
 #endif
+}
+
+DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint status) {
+    uint at = scratch_at();
+    bool passed = has_option(OPTION_DRAFT_PROBS) ? winner.value == DRAFT_PASSED : ~winner.rank.x == drafted_column();
+    scratch[at + SUMMARY_TOKEN] = token;
+    scratch[at + SUMMARY_STATUS] = status;
+    scratch[at + SUMMARY_PASSED] = uint(passed && winner.value != 0u && (status & STATUS_STOP) == 0u);
+    scratch[at + SUMMARY_WINNER_KEY] = winner.rank.y;
+    scratch[at + SUMMARY_HOLDS_STOPS] = uint(row.holds_stops);
+    write_survivors(stage);
 }
 
 // By one thread, for a plain step: reports the token, and appends it if it is new.
@@ -2185,18 +2221,15 @@ DEVICE void conclude(Row row, bool has_nan, Stage stage, Winner winner) {
 }
 
 // `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
-// `long_passes` have been split so far; once that exceeds `splits_done`, no more are. Scratch holds the tokens of `gathered`.
-struct Source {
-    bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing;
-    uint long_passes; Span gathered; uint gathered_count;
-};
+// Scratch holds the tokens of `gathered`.
+struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing; Span gathered; uint gathered_count; };
 
 DEVICE Source source_of(bool raw, uint chunk_count, Listing listing) {
     Source source;
     source.raw = raw;
     source.maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
     source.chunk_count = chunk_count;
-    source.too_many = source.long_passes = source.gathered_count = 0u;
+    source.too_many = source.gathered_count = 0u;
     source.gathered = no_ranks();
     source.listing = listing;
     return source;
@@ -2227,288 +2260,42 @@ DEVICE uint hopefuls_of(Pack pack, Survivors kept, Draw draw, float least) {
     return hopefuls;
 }
 
-DEVICE float member_or(Pack pack, uint members, uint i, float otherwise) {
-    return uintBitsToFloat(either_if_any(members & 1u << i, pack.scores.bits[i], floatBitsToUint(otherwise)));
-}
-
-// Under such a factor, a gap that is saturated weighs nothing, and one near the subnormals counts as none.
-DEVICE bool is_moderate(float factor) { return factor >= 9.094947e-13f && factor <= 1.0995116e+12f; }
-
-// Sums of to_fixed, for values below 64: of their multiples of 2^-16, and of what is left, which may be negative.
-struct Limbs { uint high; int low; };
-
-DEVICE void add_to_limbs(INOUT(Limbs) limbs, float value) {
-    float shifted = add(value, 192.0f), rest = sub(value, sub(shifted, 192.0f));
-    limbs.high += floatBitsToUint(shifted) - floatBitsToUint(192.0f);
-    limbs.low += int(floor(mul(rest, 2.1990233e+12f))) + 1 >> 1;
-}
-
-DEVICE uvec2 joined_limbs(Limbs limbs) {
-    return wide_add(wide_shifted(limbs.high, 24u), uvec2(uint(limbs.low), uint(limbs.low >> 31)));
-}
-
-DEVICE void add_pack_mass(INOUT(Totals) totals, Stage stage, uint asks, Pack pack, uint members) {
-    Limbs mass, depth;
-    mass.high = depth.high = 0u;
-    mass.low = depth.low = 0;
-    float z[PACK], weights[PACK];
-    z[0] = mul(sub(member_or(pack, members, 0u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
-    z[0] = max(z[0], WEIGHTLESS);
-    weights[0] = moderate_exp2(mul(z[0], LOG2_E));
-    add_to_limbs(mass, weights[0]);
-    z[1] = mul(sub(member_or(pack, members, 1u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
-    z[1] = max(z[1], WEIGHTLESS);
-    weights[1] = moderate_exp2(mul(z[1], LOG2_E));
-    add_to_limbs(mass, weights[1]);
-    z[2] = mul(sub(member_or(pack, members, 2u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
-    z[2] = max(z[2], WEIGHTLESS);
-    weights[2] = moderate_exp2(mul(z[2], LOG2_E));
-    add_to_limbs(mass, weights[2]);
-    z[3] = mul(sub(member_or(pack, members, 3u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
-    z[3] = max(z[3], WEIGHTLESS);
-    weights[3] = moderate_exp2(mul(z[3], LOG2_E));
-    add_to_limbs(mass, weights[3]);
-    z[4] = mul(sub(member_or(pack, members, 4u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
-    z[4] = max(z[4], WEIGHTLESS);
-    weights[4] = moderate_exp2(mul(z[4], LOG2_E));
-    add_to_limbs(mass, weights[4]);
-    z[5] = mul(sub(member_or(pack, members, 5u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
-    z[5] = max(z[5], WEIGHTLESS);
-    weights[5] = moderate_exp2(mul(z[5], LOG2_E));
-    add_to_limbs(mass, weights[5]);
-    z[6] = mul(sub(member_or(pack, members, 6u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
-    z[6] = max(z[6], WEIGHTLESS);
-    weights[6] = moderate_exp2(mul(z[6], LOG2_E));
-    add_to_limbs(mass, weights[6]);
-    z[7] = mul(sub(member_or(pack, members, 7u, -HUGE), score_of(stage.kept.best)), stage.kept.scale);
-    z[7] = max(z[7], WEIGHTLESS);
-    weights[7] = moderate_exp2(mul(z[7], LOG2_E));
-    add_to_limbs(mass, weights[7]);
-    totals.mass = wide_add(totals.mass, joined_limbs(mass));
-    if ((asks & ASK_DEPTH) == 0u) return;
-    add_to_limbs(depth, abs(mul(weights[0], sub(stage.centre, z[0]))));
-    add_to_limbs(depth, abs(mul(weights[1], sub(stage.centre, z[1]))));
-    add_to_limbs(depth, abs(mul(weights[2], sub(stage.centre, z[2]))));
-    add_to_limbs(depth, abs(mul(weights[3], sub(stage.centre, z[3]))));
-    add_to_limbs(depth, abs(mul(weights[4], sub(stage.centre, z[4]))));
-    add_to_limbs(depth, abs(mul(weights[5], sub(stage.centre, z[5]))));
-    add_to_limbs(depth, abs(mul(weights[6], sub(stage.centre, z[6]))));
-    add_to_limbs(depth, abs(mul(weights[7], sub(stage.centre, z[7]))));
-    totals.depth = wide_add(totals.depth, joined_limbs(depth));
-}
-
-DEVICE void add_pack_spread(INOUT(Totals) totals, Stage stage, Pack pack, uint members) {
-    float best = score_of(stage.kept.best), unit = spread_unit(stage.kept);
-    uint sum = 0u, steps;
-    steps = uint(add(mul(sub(best, member_or(pack, members, 0u, best)), unit), 0.5f));
-    sum += steps;
-    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
-    steps = uint(add(mul(sub(best, member_or(pack, members, 1u, best)), unit), 0.5f));
-    sum += steps;
-    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
-    steps = uint(add(mul(sub(best, member_or(pack, members, 2u, best)), unit), 0.5f));
-    sum += steps;
-    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
-    steps = uint(add(mul(sub(best, member_or(pack, members, 3u, best)), unit), 0.5f));
-    sum += steps;
-    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
-    steps = uint(add(mul(sub(best, member_or(pack, members, 4u, best)), unit), 0.5f));
-    sum += steps;
-    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
-    steps = uint(add(mul(sub(best, member_or(pack, members, 5u, best)), unit), 0.5f));
-    sum += steps;
-    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
-    steps = uint(add(mul(sub(best, member_or(pack, members, 6u, best)), unit), 0.5f));
-    sum += steps;
-    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
-    steps = uint(add(mul(sub(best, member_or(pack, members, 7u, best)), unit), 0.5f));
-    sum += steps;
-    totals.squares = wide_add(totals.squares, wide_product(steps, steps));
-    totals.depth = wide_add(totals.depth, uvec2(sum, 0u));
-}
-
-DEVICE void add_pack_ends(INOUT(Totals) totals, Pack pack, uint members) {
-    float most = -HUGE, least = HUGE;
-    most = max(most, member_or(pack, members, 0u, -HUGE));
-    least = min(least, member_or(pack, members, 0u, HUGE));
-    most = max(most, member_or(pack, members, 1u, -HUGE));
-    least = min(least, member_or(pack, members, 1u, HUGE));
-    most = max(most, member_or(pack, members, 2u, -HUGE));
-    least = min(least, member_or(pack, members, 2u, HUGE));
-    most = max(most, member_or(pack, members, 3u, -HUGE));
-    least = min(least, member_or(pack, members, 3u, HUGE));
-    most = max(most, member_or(pack, members, 4u, -HUGE));
-    least = min(least, member_or(pack, members, 4u, HUGE));
-    most = max(most, member_or(pack, members, 5u, -HUGE));
-    least = min(least, member_or(pack, members, 5u, HUGE));
-    most = max(most, member_or(pack, members, 6u, -HUGE));
-    least = min(least, member_or(pack, members, 6u, HUGE));
-    most = max(most, member_or(pack, members, 7u, -HUGE));
-    least = min(least, member_or(pack, members, 7u, HUGE));
-    totals.ends = max_each(totals.ends, uvec2(key_of(floatBitsToUint(most)), ~key_of(floatBitsToUint(least))));
-}
-
-DEVICE bool adds_whole_packs(Stage stage, uint asks) {
-    if (WHOLE_ROWS == 0 || (asks & (DRAWS | ASK_CUT | ASK_NEAR | ASK_PROTECTED)) != 0u) return false;
-    bool moderate = is_moderate((asks & ASK_SPREAD) != 0u ? spread_unit(stage.kept) : stage.kept.scale);
-    return moderate && stage.kept.best != INFINITE_KEY && !is_attracted(stage.kept);
-}
-
-// For a pack that has members.
-DEVICE void add_pack(INOUT(Totals) totals, Stage stage, uint asks, Pack pack, uint members) {
-    totals.count += bit_count(members);
-    if ((asks & ASK_MASS) != 0u) add_pack_mass(totals, stage, asks, pack, members);
-    else if ((asks & ASK_SPREAD) != 0u) add_pack_spread(totals, stage, pack, members);
-    else add_pack_ends(totals, pack, members);
-}
-
-// There is a loop for each kind of pass, since a branch for each token would cost as much as its work. Each kind clears what
-// only the others keep, so that they can share registers.
-DEVICE void visit_members(Row row, Stage stage, INOUT(Pass) pass, Pack pack, uint members, bool at_once) {
-    uint run = either(takes_runs(pass, stage) && is_all_ties(pack, members), PACK, 1u);
-    members = either(run == 1u, members, 1u);
-    if (pass.asks == DRAWS) {
-        Draw draw = draw_of(row, pass.inverse_total);
-        members &= hopefuls_of(pack, stage.kept, draw, pass.least);
-        ROLLED for (; members != 0u; members &= members - 1u) {
-            uvec2 rank = rank_in(pack, lowest_bit(members));
-            contend(pass.leader, draw, rank, z_of(stage.kept, rank.y), ticket_of(draw, ~rank.x));
-        }
-        pass.totals = no_totals();
-        pass.binned = nothing_binned();
-    } else if (pass.asks == ASK_CUT) {
-        if (stage.cut.order == BY_RANK) ROLLED for (; members != 0u; members &= members - 1u) {
-            uvec2 rank = rank_in(pack, lowest_bit(members));
-            add_to_bins(pass, stage, true, rank, run);
-        }
-        else ROLLED for (; members != 0u; members &= members - 1u) {
-            uvec2 rank = rank_in(pack, lowest_bit(members));
-            add_to_bins(pass, stage, false, rank, run);
-        }
-        pass.totals = no_totals();
-        pass.leader = no_winner();
-    } else {
-        if (at_once && run == 1u) add_pack(pass.totals, stage, pass.asks, pack, members);
-        else if ((pass.asks & ASK_MASS) != 0u) ROLLED for (; members != 0u; members &= members - 1u) {
-            uvec2 rank = rank_in(pack, lowest_bit(members));
-            add_mass(pass.totals, stage, pass.asks, rank, run);
-        }
-        else if ((pass.asks & ASK_SPREAD) != 0u) ROLLED for (; members != 0u; members &= members - 1u) {
-            uvec2 rank = rank_in(pack, lowest_bit(members));
-            add_spread(pass.totals, stage, rank, run);
-        }
-        else ROLLED for (; members != 0u; members &= members - 1u) {
-            uvec2 rank = rank_in(pack, lowest_bit(members));
-            add_ends(pass.totals, stage, pass.asks, rank, run);
-        }
-        pass.binned = nothing_binned();
-        pass.leader = no_winner();
+DEVICE void draw_members(Row row, Stage stage, INOUT(Pass) pass, Pack pack, uint members) {
+    Draw draw = draw_of(row, pass.inverse_total);
+    members &= hopefuls_of(pack, stage.kept, draw, pass.least);
+    ROLLED for (; members != 0u; members &= members - 1u) {
+        uvec2 rank = rank_in(pack, lowest_bit(members));
+        contend(pass.leader, draw, rank, z_of(stage.kept, rank.y), ticket_of(draw, ~rank.x));
     }
 }
 
-DEVICE uint part_quad(uint split, uint part) { return scratch_at() + parts_at + (split * parts + part) * PART_WORDS >> 2; }
+// A collective of a subgroup, after a turn of a draw: fewer tokens remain hopeful.
+DEVICE void raise_least(INOUT(Pass) pass) { pass.least = score_of(max(ordered(pass.least), lanes_max(pass.leader.value))); }
 
-// By one thread, once the workgroup has added up or compared its own.
-DEVICE void store_part(Pass pass) {
-    uint at = part_quad(splits_done, group_x());
-    Totals totals = pass.totals;
-    scratch_quads[at] = uvec4(totals.count, pass.leader.value, pass.leader.rank.x, pass.leader.rank.y);
-    scratch_quads[at + 1u] = uvec4(totals.mass.x, totals.mass.y, totals.depth.x, totals.depth.y);
-    scratch_quads[at + 2u] = uvec4(totals.squares.x, totals.squares.y, totals.ends.x, totals.ends.y);
-}
-
-// Thread i takes part i, as if it had visited those tokens.
-DEVICE void load_parts(INOUT(Pass) pass, uint split) {
-    if (thread_id() >= parts) return;
-    uint at = part_quad(split, thread_id());
-    uvec4 first = scratch_quads[at], second = scratch_quads[at + 1u], third = scratch_quads[at + 2u];
-    pass.leader = winner_of(first.y, uvec2(first.z, first.w));
-    pass.totals.count = first.x;
-    pass.totals.mass = uvec2(second.x, second.y);
-    pass.totals.depth = uvec2(second.z, second.w);
-    pass.totals.squares = uvec2(third.x, third.y);
-    pass.totals.ends = uvec2(third.z, third.w);
-}
-
-DEVICE bool is_splitting() { return WHOLE_ROWS != 0 && groups_x() != 1u; }
-
-DEVICE bool holds_part(Source source) { return is_splitting() && source.long_passes > splits_done; }
-
-DEVICE bool is_long(Sweep packs) { return packs.end - packs.begin > LONG_PASS; }
-
-// What is left of a sweep for this workgroup. A list's order differs between workgroups, so they split the row itself.
-DEVICE Sweep own_sweep(INOUT(Source) source, INOUT(Pass) pass, Sweep packs) {
-    bool stored = source.long_passes < splits_done;
-    if (!is_long(packs) || !(stored || is_splitting())) return packs;
-    if (pass.asks == ASK_CUT) {
-        // Every workgroup would have to make it. All launches stop splitting here, so none loads the part that this one stores.
-        source.long_passes = splits_done + 1u;
-        packs.end = either(is_splitting(), packs.begin, packs.end);
-        return packs;
+// There is a loop for each kind, since a branch for each token would cost as much as its work.
+DEVICE void total_members(Stage stage, INOUT(Pass) pass, Pack pack, uint members, uint run) {
+    if ((pass.asks & ASK_MASS) != 0u) ROLLED for (; members != 0u; members &= members - 1u) {
+        uvec2 rank = rank_in(pack, lowest_bit(members));
+        add_mass(pass.totals, stage, pass.asks, rank, run);
     }
-    if (stored) load_parts(pass, source.long_passes);
-    source.long_passes++;
-    uint all = (vocab + PACK - 1u) / PACK, each = either(stored, 0u, (all + parts - 1u) / parts);
-    packs.listed = packs.has_singles = false;
-    packs.begin = min(group_x() * each, all);
-    packs.end = min(packs.begin + each, all);
-    return packs;
-}
-
-DEVICE uint gathered_pair(uint slot) { return (scratch_at() + gathered_at >> 1) + slot; }
-
-DEVICE bool has_gathered(Source source, Span span) {
-    return WHOLE_ROWS != 0 && !wide_less(source.gathered.first, span.first) && !wide_less(span.last, source.gathered.last);
-}
-
-// A collective. If the tokens are too many, nothing is gathered, and each thread stops when it finds no room.
-DEVICE void gather_ranks(Row row, INOUT(Source) source, Sweep packs, Span span) {
-    uint end = 0u;
-    ROLLED for (uint item = packs.begin + thread_id(); item < packs.end && end <= most_gathered; item += WORKGROUP_SIZE) {
-        Pack pack = read_pack(row, packs, item);
-        uint members = members_of(pack, span);
-        if (members != 0u) end = claim(1u, bit_count(members)) - source.listing.claimed.y + bit_count(members);
-        ROLLED for (members = either(end <= most_gathered, members, 0u); members != 0u; members &= members - 1u)
-            scratch_pairs[gathered_pair(end - bit_count(members))] = rank_in(pack, lowest_bit(members));
+    else if ((pass.asks & ASK_SPREAD) != 0u) ROLLED for (; members != 0u; members &= members - 1u) {
+        uvec2 rank = rank_in(pack, lowest_bit(members));
+        add_spread(pass.totals, stage, rank, run);
     }
-    buffer_barrier();
-    source.gathered_count = count_candidates(source.listing);
-    source.gathered = source.gathered_count <= most_gathered ? span : no_ranks();
-}
-
-// Makes a gathered token the first of a pack, and returns the pack's members.
-DEVICE uint read_gathered(INOUT(Pack) pack, Span span, uint slot) {
-    uvec2 rank = scratch_pairs[gathered_pair(slot)];
-    pack.column = ~rank.x;
-    UNROLL for (uint i = 0u; i < PACK; i++) pack.scores.bits[i] = floatBitsToUint(score_of(rank.y));
-    return uint(holds(span, rank));
-}
-
-// A collective.
-DEVICE void run_pass(Row row, INOUT(Source) source, Stage stage, INOUT(Pass) pass) {
-    Sweep packs = sweep_of_list(source.listing, source.maxima, source.chunk_count, source.raw);
-    if (!has_gathered(source, pass.span)) {
-        packs = plan_sweep(source, pass.span);
-#if WHOLE_ROWS
-        packs = own_sweep(source, pass, packs);
-        if (pass.asks == ASK_CUT && is_long(packs) && most_gathered != 0u) gather_ranks(row, source, packs, pass.span);
-#endif
+    else ROLLED for (; members != 0u; members &= members - 1u) {
+        uvec2 rank = rank_in(pack, lowest_bit(members));
+        add_ends(pass.totals, stage, pass.asks, rank, run);
     }
-    bool gathered = has_gathered(source, pass.span), at_once = !gathered && adds_whole_packs(stage, pass.asks);
-    uint end = gathered ? source.gathered_count : packs.end;
-    ROLLED for (uint first = gathered ? 0u : packs.begin; first < end; first += WORKGROUP_SIZE) {
-        if (first + thread_id() < end) {
-            Pack pack;
-            uint members;
-            if (gathered) {
-                members = read_gathered(pack, pass.span, first + thread_id());
-            } else {
-                pack = read_pack(row, packs, first + thread_id());
-                members = members_of(pack, pass.span);
-            }
-            if (members != 0u) visit_members(row, stage, pass, pack, members, at_once);
-        }
-        if (pass.asks == DRAWS) pass.least = score_of(max(ordered(pass.least), lanes_max(pass.leader.value)));
+}
+
+DEVICE void bin_members(Stage stage, INOUT(Pass) pass, Pack pack, uint members, uint run) {
+    if (stage.cut.order == BY_RANK) ROLLED for (; members != 0u; members &= members - 1u) {
+        uvec2 rank = rank_in(pack, lowest_bit(members));
+        add_to_bins(pass, stage, true, rank, run);
+    }
+    else ROLLED for (; members != 0u; members &= members - 1u) {
+        uvec2 rank = rank_in(pack, lowest_bit(members));
+        add_to_bins(pass, stage, false, rank, run);
     }
 }
 
@@ -2581,30 +2368,113 @@ DEVICE uint bound_for_cut(Source source, Stage stage) {
     return !crossing.found ? LOWEST_KEY : crossing.bin == 0u && !guesses ? stage.kept.best : bound_below(stage.kept.best, crossing.bin);
 }
 
-// The sums take turns, so that there is one call of the collective.
-DEVICE void add_up(INOUT(Totals) totals, uint asks) {
-    uint spread = either_if_any(asks & ASK_SPREAD, ASK_DEPTH | ASK_SPREAD, 0u);
-    ROLLED for (uint left = asks & (ASK_COUNT | ASK_MASS | ASK_DEPTH) | spread; left != 0u; left &= left - 1u) {
-        uint which = left & 0u - left;
-        uvec2 own = either_wide(which == ASK_COUNT, uvec2(totals.count, 0u), totals.mass);
-        own = either_wide(which == ASK_DEPTH, totals.depth, either_wide(which == ASK_SPREAD, totals.squares, own));
-        uvec2 sum = workgroup_sum(own);
-        totals.count = either(which == ASK_COUNT, sum.x, totals.count);
-        totals.mass = either_wide(which == ASK_MASS, sum, totals.mass);
-        totals.depth = either_wide(which == ASK_DEPTH, sum, totals.depth);
-        totals.squares = either_wide(which == ASK_SPREAD, sum, totals.squares);
-    }
-    if ((asks & ASK_ENDS) != 0u) totals.ends = workgroup_max_each(totals.ends);
+DEVICE uint gathered_pair(uint slot) { return (scratch_at() + gathered_at >> 1) + slot; }
+
+DEVICE bool has_gathered(Source source, Span span) {
+    return WHOLE_ROWS != 0 && !wide_less(source.gathered.first, span.first) && !wide_less(span.last, source.gathered.last);
 }
 
-// Takes the totals or finds the cut that a step asks for; or draws, and returns the winner.
-DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint step) {
-    Pass pass;
-    pass.asks = either_if_any(step & ASK_CUT, ASK_CUT, step & ~(FUNCTION_BITS | ENDS_STAGE));
-    pass.span = span_asked(stage, step);
-    pass.span.first = first_rank(stage.kept);
-    pass.leader = no_winner();
-    pass.inverse_total = pass.asks == DRAWS ? inverse_total_for(stage) : 0.0f;
+// A collective. If the tokens are too many, nothing is gathered, and each thread stops when it finds no room.
+DEVICE void gather_ranks(Row row, INOUT(Source) source, Sweep packs, Span span) {
+    uint end = 0u;
+    ROLLED for (uint item = packs.begin + thread_id(); item < packs.end && end <= most_gathered; item += WORKGROUP_SIZE) {
+        Pack pack = read_pack(row, packs, item);
+        uint members = members_of(pack, span);
+        if (members != 0u) end = claim(1u, bit_count(members)) - source.listing.claimed.y + bit_count(members);
+        ROLLED for (members = either(end <= most_gathered, members, 0u); members != 0u; members &= members - 1u)
+            scratch_pairs[gathered_pair(end - bit_count(members))] = rank_in(pack, lowest_bit(members));
+    }
+    buffer_barrier();
+    source.gathered_count = count_candidates(source.listing);
+    source.gathered = source.gathered_count <= most_gathered ? span : no_ranks();
+}
+
+// Makes a gathered token the first of a pack, and returns the pack's members.
+DEVICE uint read_gathered(INOUT(Pack) pack, Span span, uint slot) {
+    uvec2 rank = scratch_pairs[gathered_pair(slot)];
+    pack.column = ~rank.x;
+    UNROLL for (uint i = 0u; i < PACK; i++) pack.scores.bits[i] = floatBitsToUint(score_of(rank.y));
+    return uint(holds(span, rank));
+}
+
+// `steps` has a byte for each pass that was split: the place of its step in the record.
+DEVICE uint split_of(uint steps, uint at) {
+    uint split = NO_SPLIT;
+    UNROLL for (uint i = 0u; i < MOST_SPLITS; i++) split = either((steps >> 8u * i & 0xffu) == at, i, split);
+    return split;
+}
+
+DEVICE uint part_quad(uint split, uint part) { return scratch_at() + parts_at + (split * parts + part) * PART_WORDS >> 2; }
+
+// Thread i takes part i, as if it had visited those tokens.
+DEVICE void load_parts(INOUT(Pass) pass, uint split) {
+    if (thread_id() >= parts) return;
+    uint at = part_quad(split, thread_id());
+    uvec4 first = scratch_quads[at], second = scratch_quads[at + 1u], third = scratch_quads[at + 2u];
+    pass.leader = winner_of(first.y, uvec2(first.z, first.w));
+    pass.totals.count = first.x;
+    pass.totals.mass = uvec2(second.x, second.y);
+    pass.totals.depth = uvec2(second.z, second.w);
+    pass.totals.squares = uvec2(third.x, third.y);
+    pass.totals.ends = uvec2(third.z, third.w);
+}
+
+// Whether a pack of equal scores may come as one visit.
+DEVICE bool takes_runs(Pass pass, Stage stage) {
+    if (RARE_STAGES != 0 && (pass.asks & ASK_PROTECTED) != 0u) return false;
+    return pass.asks != DRAWS && (pass.asks != ASK_CUT || stage.cut.order != BY_RANK || pass.selecting.shift >= 3u);
+}
+
+// Each kind of pass clears what only the others keep, so that they can share registers.
+DEVICE void visit_members(Row row, Stage stage, INOUT(Pass) pass, Pack pack, uint members) {
+    uint run = either(takes_runs(pass, stage) && is_all_ties(pack, members), PACK, 1u);
+    members = either(run == 1u, members, 1u);
+    if (pass.asks == DRAWS) {
+        draw_members(row, stage, pass, pack, members);
+        pass.totals = no_totals();
+        pass.binned = nothing_binned();
+    } else if (pass.asks == ASK_CUT) {
+        bin_members(stage, pass, pack, members, run);
+        pass.totals = no_totals();
+        pass.leader = no_winner();
+    } else {
+        total_members(stage, pass, pack, members, run);
+        pass.binned = nothing_binned();
+        pass.leader = no_winner();
+    }
+}
+
+// A collective.
+DEVICE void run_pass(Row row, INOUT(Source) source, Stage stage, INOUT(Pass) pass) {
+    Sweep packs = sweep_of_list(source.listing, source.maxima, source.chunk_count, source.raw);
+    if (!has_gathered(source, pass.span)) {
+        packs = plan_sweep(source, pass.span);
+#if WHOLE_ROWS
+        bool gathers = pass.asks == ASK_CUT && packs.end - packs.begin > LONG_PASS && most_gathered != 0u;
+        if (gathers) gather_ranks(row, source, packs, pass.span);
+#endif
+    }
+    bool gathered = has_gathered(source, pass.span);
+    uint end = gathered ? source.gathered_count : packs.end;
+    ROLLED for (uint first = gathered ? 0u : packs.begin; first < end; first += WORKGROUP_SIZE) {
+        if (first + thread_id() < end) {
+            Pack pack;
+            uint members;
+            if (gathered) {
+                members = read_gathered(pack, pass.span, first + thread_id());
+            } else {
+                pack = read_pack(row, packs, first + thread_id());
+                members = members_of(pack, pass.span);
+            }
+            if (members != 0u) visit_members(row, stage, pass, pack, members);
+        }
+        if (pass.asks == DRAWS) raise_least(pass);
+    }
+}
+
+// A collective.
+DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint step, uint at) {
+    Pass pass = begin_pass(stage, step, total_weight(stage.totals));
     uint least_nearness = SIGN;
     bool may_fall_short = false;
     if (pass.asks == ASK_CUT) {
@@ -2617,18 +2487,14 @@ DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint ste
         }
     }
     pass.selecting.range = places_of(stage, pass.span, least_nearness);
+    // A draw that was split leads here only if it had no winner.
+    uint split = WHOLE_ROWS != 0 && pass.asks != DRAWS ? split_of(summary(SUMMARY_SPLIT_STEPS), at) : NO_SPLIT;
     bool again = true;
     ROLLED while (again) {
         begin_round(pass, stage);
         pass.totals = no_totals();
-        pass.least = pass.inverse_total != 0.0f || is_attracted(stage.kept) ? -HUGE : LEAST_NOISE;
-        run_pass(row, source, stage, pass);
-        again = false;
-        if (pass.asks == DRAWS) {
-            pass.leader = workgroup_winner(pass.leader);
-            again = pass.leader.value == 0u && pass.inverse_total != 0.0f;  // the target exceeds the drafter nowhere
-            pass.inverse_total = 0.0f;
-        } else if (pass.asks == ASK_CUT) {
+        if (split != NO_SPLIT) load_parts(pass, split); else run_pass(row, source, stage, pass);
+        if (pass.asks == ASK_CUT) {
             end_round(pass, stage.cut);
             again = wide_less(pass.selecting.range.last, pass.selecting.range.first);
             // Only the first round can miss, and then it has left the cut's target and the span's start as they were.
@@ -2640,16 +2506,12 @@ DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint ste
             may_fall_short = false;
             if (!again) propose(stage, step, pass.selecting.range.last);
         } else {
-            add_up(pass.totals, pass.asks);
-        }
-        if (holds_part(source)) {
-            if (thread_id() == 0u) store_part(pass);
-            stage.kept.best = 0u;  // no step follows
-            again = false;
+            end_pass(pass, stage);
+            again = pass.leader.value == 0u && pass.inverse_total != 0.0f;  // the target exceeds the drafter nowhere
+            pass.inverse_total = 0.0f;
+            pass.least = least_winner(stage.kept, 0.0f);
         }
     }
-    pass.totals.mass = either_wide((pass.asks & (ASK_CUT | DRAWS)) != 0u, stage.totals.mass, pass.totals.mass);
-    stage.totals = pass.totals;
     return pass.leader;
 }
 
@@ -2688,27 +2550,25 @@ DEVICE void call_function(Row row, INOUT(Stage) stage, uint step) {
     }
 }
 
-// Runs the record's steps from `at` on. The last two take the survivors' total, if it is wanted, and draw.
+// A collective: runs the record's steps from `at` on. The last two take the survivors' total, if it is wanted, and draw.
 DEVICE Winner run_steps(Row row, INOUT(Source) source, INOUT(Stage) stage, uint at) {
     Winner winner = no_winner();
     ROLLED for (uint step = 0u; step != DRAWS && stage.kept.best != 0u; at++) {
         step = at < SHARED_WORDS ? record[at] : state[row.block + at];
         stage.cut.order = NO_CUT;
-        if (!stage.skipped) call_function(row, stage, step);
+        if (!stage.skipped && (step & FUNCTION_BITS) != 0u) call_function(row, stage, step);
         bool asks = (step & ASK_CUT) != 0u ? stage.cut.order != NO_CUT : (step & ~(FUNCTION_BITS | ENDS_STAGE)) != 0u;
         if (step == 16777728u) asks = wants_total();
-        if (asks && !stage.skipped) winner = answer(row, source, stage, step);
+        if (asks && !stage.skipped) winner = answer(row, source, stage, step, at);
         if ((step & ENDS_STAGE) != 0u) end_stage(stage);
     }
     return winner;
 }
 
 DEVICE void run() {
-    if (!has_option(OPTION_EVERY_ROW)) {
-        release_next();  // the kernel before this one has awaited prepare
-        await_previous();
-        if (summary(SUMMARY_DEFERRED) == 0u) return;
-    }
+    release_next();  // the kernel before this one has awaited prepare
+    await_previous();
+    if (summary(SUMMARY_DEFERRED) == 0u) return;
     clear_histogram();
     Listing listing = no_listing();
     Prepared prepared = await_prepared(false);
@@ -2726,7 +2586,7 @@ DEVICE void run() {
         first_step -= 2u;
     }
     Winner winner = run_steps(row, source, stage, first_step);
-    if (thread_id() == 0u && !is_splitting()) conclude(row, prepared.has_nan, stage, winner);
+    if (thread_id() == 0u) conclude(row, prepared.has_nan, stage, winner);
 }
 };
 

@@ -149,20 +149,20 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define OPTION_SURVEYED 1048576u
 #define OPTION_TREE 4194304u
 #define OPTION_DEPTHS 33554432u
-#define SUMMARY_TOKEN 1u
-#define SUMMARY_HOLDS_STOPS 4u
-#define SUMMARY_WINNER_KEY 5u
-#define SUMMARY_BEST 6u
-#define SUMMARY_SCALE 7u
-#define SUMMARY_TOTAL 8u
-#define SUMMARY_FIRST_ID 9u
-#define SUMMARY_FIRST_KEY 10u
-#define SUMMARY_LAST_ID 11u
-#define SUMMARY_LAST_KEY 12u
-#define SUMMARY_INVERSE_TOTAL 13u
-#define SUMMARY_TARGET 14u
-#define SUMMARY_OFFSET 15u
-#define SUMMARY_DEPTH 18u
+#define SUMMARY_TOKEN 3u
+#define SUMMARY_HOLDS_STOPS 6u
+#define SUMMARY_WINNER_KEY 7u
+#define SUMMARY_BEST 8u
+#define SUMMARY_SCALE 9u
+#define SUMMARY_TOTAL 10u
+#define SUMMARY_FIRST_ID 11u
+#define SUMMARY_FIRST_KEY 12u
+#define SUMMARY_LAST_ID 13u
+#define SUMMARY_LAST_KEY 14u
+#define SUMMARY_INVERSE_TOTAL 15u
+#define SUMMARY_TARGET 16u
+#define SUMMARY_OFFSET 17u
+#define SUMMARY_DEPTH 20u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
 #define FLAG_COMPOUNDS 8u
@@ -1442,16 +1442,25 @@ DEVICE uint count_ahead(uvec2 rank, uint begin, uint end, uint stride) {
     return ahead;
 }
 
+// Plain bfloat16 scores tie by the hundred, and would crowd one bucket. The low half of their keys is free, so there it
+// takes their ids' order, on a scale that spreads the common low ids.
+DEVICE uint key_without_ties(uvec2 rank) {
+    uint lateness = floatBitsToUint(float(~rank.x + 128u)) - floatBitsToUint(128.0f) >> 11;
+    return (rank.y | 0xffffu) - min(lateness, 0xffffu);
+}
+
 // Deals the candidates into buckets, which are narrowest at the bound, where tokens crowd, and then
 // places each within its bucket.
 DEVICE void sort_by_buckets(uint count, uint best, uint bound) {
     float lowest = bound == LOWEST_KEY ? score_of(best) - 40.0f : score_of(bound);
+    bool are_coarse = RULES == 0 && has_option(OPTION_BFLOAT16) && best != INFINITE_KEY;
     uvec2 ranks[RANKS_EACH];
     uint buckets[RANKS_EACH], places[RANKS_EACH];
     UNROLL for (uint j = 0u; j < RANKS_EACH; j++) {
         if (thread_id() + j * WORKGROUP_SIZE >= count) continue;
         ranks[j] = candidates[thread_id() + j * WORKGROUP_SIZE];
-        buckets[j] = WORKGROUP_SIZE - 1u - bin_of(mul(max(sub(score_of(ranks[j].y), lowest), 0.0f), 4.0f));
+        float score = score_of(either(are_coarse, key_without_ties(ranks[j]), ranks[j].y));
+        buckets[j] = WORKGROUP_SIZE - 1u - bin_of(mul(max(sub(score, lowest), 0.0f), 4.0f));
         places[j] = atomicAdd(histogram[buckets[j]], 1u);
     }
     barrier();
@@ -1617,18 +1626,15 @@ DEVICE void add_to_bins(INOUT(Pass) pass, Stage stage, bool by_rank, uvec2 rank,
 }
 
 // `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
-// `long_passes` have been split so far; once that exceeds `splits_done`, no more are. Scratch holds the tokens of `gathered`.
-struct Source {
-    bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing;
-    uint long_passes; Span gathered; uint gathered_count;
-};
+// Scratch holds the tokens of `gathered`.
+struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing; Span gathered; uint gathered_count; };
 
 DEVICE Source source_of(bool raw, uint chunk_count, Listing listing) {
     Source source;
     source.raw = raw;
     source.maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
     source.chunk_count = chunk_count;
-    source.too_many = source.long_passes = source.gathered_count = 0u;
+    source.too_many = source.gathered_count = 0u;
     source.gathered = no_ranks();
     source.listing = listing;
     return source;

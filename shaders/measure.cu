@@ -148,28 +148,28 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define OPTION_TREE 4194304u
 #define OPTION_SCORING 16777216u
 #define OPTION_DEPTHS 33554432u
-#define SUMMARY_TOKEN 1u
-#define SUMMARY_STATUS 2u
-#define SUMMARY_PASSED 3u
-#define SUMMARY_HOLDS_STOPS 4u
-#define SUMMARY_WINNER_KEY 5u
-#define SUMMARY_BEST 6u
-#define SUMMARY_SCALE 7u
-#define SUMMARY_TOTAL 8u
-#define SUMMARY_FIRST_ID 9u
-#define SUMMARY_FIRST_KEY 10u
-#define SUMMARY_LAST_ID 11u
-#define SUMMARY_LAST_KEY 12u
-#define SUMMARY_INVERSE_TOTAL 13u
-#define SUMMARY_TARGET 14u
-#define SUMMARY_OFFSET 15u
-#define SUMMARY_DEPTH 18u
-#define SUMMARY_PARENT 19u
-#define SUMMARY_DRAFT 20u
-#define SUMMARY_GIVEN_TOKEN 21u
-#define SUMMARY_GIVEN_KEY 22u
-#define SUMMARY_STEP 27u
-#define SUMMARY_STEPS 28u
+#define SUMMARY_TOKEN 3u
+#define SUMMARY_STATUS 4u
+#define SUMMARY_PASSED 5u
+#define SUMMARY_HOLDS_STOPS 6u
+#define SUMMARY_WINNER_KEY 7u
+#define SUMMARY_BEST 8u
+#define SUMMARY_SCALE 9u
+#define SUMMARY_TOTAL 10u
+#define SUMMARY_FIRST_ID 11u
+#define SUMMARY_FIRST_KEY 12u
+#define SUMMARY_LAST_ID 13u
+#define SUMMARY_LAST_KEY 14u
+#define SUMMARY_INVERSE_TOTAL 15u
+#define SUMMARY_TARGET 16u
+#define SUMMARY_OFFSET 17u
+#define SUMMARY_DEPTH 20u
+#define SUMMARY_PARENT 21u
+#define SUMMARY_DRAFT 22u
+#define SUMMARY_GIVEN_TOKEN 23u
+#define SUMMARY_GIVEN_KEY 24u
+#define SUMMARY_STEP 29u
+#define SUMMARY_STEPS 30u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
 #define FLAG_COMPOUNDS 8u
@@ -1187,18 +1187,15 @@ DEVICE Stage first_stage(Survivors kept) {
 }
 
 // `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
-// `long_passes` have been split so far; once that exceeds `splits_done`, no more are. Scratch holds the tokens of `gathered`.
-struct Source {
-    bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing;
-    uint long_passes; Span gathered; uint gathered_count;
-};
+// Scratch holds the tokens of `gathered`.
+struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing; Span gathered; uint gathered_count; };
 
 DEVICE Source source_of(bool raw, uint chunk_count, Listing listing) {
     Source source;
     source.raw = raw;
     source.maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
     source.chunk_count = chunk_count;
-    source.too_many = source.long_passes = source.gathered_count = 0u;
+    source.too_many = source.gathered_count = 0u;
     source.gathered = no_ranks();
     source.listing = listing;
     return source;

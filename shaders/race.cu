@@ -155,24 +155,25 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define OPTION_TREE 4194304u
 #define OPTION_DEPTHS 33554432u
 #define SUMMARY_DEFERRED 0u
-#define SUMMARY_TOKEN 1u
-#define SUMMARY_STATUS 2u
-#define SUMMARY_PASSED 3u
-#define SUMMARY_HOLDS_STOPS 4u
-#define SUMMARY_WINNER_KEY 5u
-#define SUMMARY_BEST 6u
-#define SUMMARY_SCALE 7u
-#define SUMMARY_TOTAL 8u
-#define SUMMARY_FIRST_ID 9u
-#define SUMMARY_FIRST_KEY 10u
-#define SUMMARY_LAST_ID 11u
-#define SUMMARY_LAST_KEY 12u
-#define SUMMARY_INVERSE_TOTAL 13u
-#define SUMMARY_TARGET 14u
-#define SUMMARY_OFFSET 15u
-#define SUMMARY_RUNNING_FIRST 16u
-#define SUMMARY_RUNNING_SECOND 17u
-#define SUMMARY_DEPTH 18u
+#define SUMMARY_SPLIT_STEPS 2u
+#define SUMMARY_TOKEN 3u
+#define SUMMARY_STATUS 4u
+#define SUMMARY_PASSED 5u
+#define SUMMARY_HOLDS_STOPS 6u
+#define SUMMARY_WINNER_KEY 7u
+#define SUMMARY_BEST 8u
+#define SUMMARY_SCALE 9u
+#define SUMMARY_TOTAL 10u
+#define SUMMARY_FIRST_ID 11u
+#define SUMMARY_FIRST_KEY 12u
+#define SUMMARY_LAST_ID 13u
+#define SUMMARY_LAST_KEY 14u
+#define SUMMARY_INVERSE_TOTAL 15u
+#define SUMMARY_TARGET 16u
+#define SUMMARY_OFFSET 17u
+#define SUMMARY_RUNNING_FIRST 18u
+#define SUMMARY_RUNNING_SECOND 19u
+#define SUMMARY_DEPTH 20u
 #define FLAG_LIVE 1u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
@@ -1477,14 +1478,8 @@ DEVICE Prepared await_prepared(bool racing) {
 // Whether a token is to be drawn: the row is not idle, stopped or full.
 DEVICE bool is_drawing(Row row) { return row_has(FLAG_LIVE) && row.stopped == 0u && history_length(row) < row_capacity; }
 
-DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint status) {
+DEVICE void write_survivors(Stage stage) {
     uint at = scratch_at();
-    bool passed = has_option(OPTION_DRAFT_PROBS) ? winner.value == DRAFT_PASSED : ~winner.rank.x == drafted_column();
-    scratch[at + SUMMARY_TOKEN] = token;
-    scratch[at + SUMMARY_STATUS] = status;
-    scratch[at + SUMMARY_PASSED] = uint(passed && winner.value != 0u && (status & STATUS_STOP) == 0u);
-    scratch[at + SUMMARY_WINNER_KEY] = winner.rank.y;
-    scratch[at + SUMMARY_HOLDS_STOPS] = uint(row.holds_stops);
     scratch[at + SUMMARY_BEST] = stage.kept.best;
     scratch[at + SUMMARY_SCALE] = floatBitsToUint(stage.kept.scale);
     scratch[at + SUMMARY_TOTAL] = floatBitsToUint(total_weight(stage.totals));
@@ -1497,6 +1492,17 @@ DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint 
     scratch[at + SUMMARY_TARGET] = floatBitsToUint(stage.kept.target);
     scratch[at + SUMMARY_OFFSET] = floatBitsToUint(stage.kept.offset);
 #endif
+}
+
+DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint status) {
+    uint at = scratch_at();
+    bool passed = has_option(OPTION_DRAFT_PROBS) ? winner.value == DRAFT_PASSED : ~winner.rank.x == drafted_column();
+    scratch[at + SUMMARY_TOKEN] = token;
+    scratch[at + SUMMARY_STATUS] = status;
+    scratch[at + SUMMARY_PASSED] = uint(passed && winner.value != 0u && (status & STATUS_STOP) == 0u);
+    scratch[at + SUMMARY_WINNER_KEY] = winner.rank.y;
+    scratch[at + SUMMARY_HOLDS_STOPS] = uint(row.holds_stops);
+    write_survivors(stage);
 }
 
 // By one thread, for a plain step: reports the token, and appends it if it is new.
@@ -1536,6 +1542,7 @@ DEVICE void conclude_or_defer(Prepared prepared, Stage stage, Winner winner) {
     bool deferred = winner.value == 0u && is_drawing(prepared.row);
     if (deferred) {
         scratch[scratch_at() + SUMMARY_WINNER_KEY] = 0u;
+        scratch[scratch_at() + SUMMARY_SPLIT_STEPS] = 0u;
         demand_next();
     } else {
         conclude(prepared.row, prepared.has_nan, stage, winner);

@@ -131,7 +131,7 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define OPTION_SEARCH 262144u
 #define OPTION_TREE 4194304u
 #define OPTION_DEPTHS 33554432u
-#define SUMMARY_DEPTH 18u
+#define SUMMARY_DEPTH 20u
 #define FLAG_SEARCHES 64u
 #define MAX_DRAFT 64u
 #define SHARED_WORDS 96u
@@ -464,8 +464,13 @@ DEVICE void run() {
     if (!row_has_matches()) return;
     uint worker = group_x() * WORKGROUP_SIZE + thread_id(), workers = groups_x() * WORKGROUP_SIZE;
     if (has_option(OPTION_CLEAR)) clear_words(matches_bitmap(), matches_bits_at(), worker, workers);
-    uint own_token = token_back(row, thread_id()), promising = promising_places(row, token_back(row, 0u));
-    uvec2 found = share_suffix(row, own_token, promising);
+    uint promising = 0u;
+    uvec2 found = WIDE_ZERO;
+    if (has_option(OPTION_SEARCH)) {
+        uint own_token = token_back(row, thread_id());
+        promising = promising_places(row, token_back(row, 0u));
+        found = share_suffix(row, own_token, promising);
+    }
 
     // Every step clears the table, so it is no larger than this step can fill.
     uint places = groups_x() == 1u ? min(searched_places(row), found.y * WORKGROUP_SIZE) : searched_places(row);

@@ -158,7 +158,7 @@ uint lanes_running_sum(uint value) {
 #define OPTION_WIDE_TOKENS 16u
 #define OPTION_TREE 4194304u
 #define OPTION_DEPTHS 33554432u
-#define SUMMARY_DEPTH 18u
+#define SUMMARY_DEPTH 20u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
 #define FLAG_COMPOUNDS 8u

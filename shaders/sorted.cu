@@ -153,25 +153,26 @@ DEVICE bool wide_less(uvec2 a, uvec2 b) { return joined(a) < joined(b); }
 #define OPTION_TREE 4194304u
 #define OPTION_DEPTHS 33554432u
 #define SUMMARY_DEFERRED 0u
-#define SUMMARY_TOKEN 1u
-#define SUMMARY_STATUS 2u
-#define SUMMARY_PASSED 3u
-#define SUMMARY_HOLDS_STOPS 4u
-#define SUMMARY_WINNER_KEY 5u
-#define SUMMARY_BEST 6u
-#define SUMMARY_SCALE 7u
-#define SUMMARY_TOTAL 8u
-#define SUMMARY_FIRST_ID 9u
-#define SUMMARY_FIRST_KEY 10u
-#define SUMMARY_LAST_ID 11u
-#define SUMMARY_LAST_KEY 12u
-#define SUMMARY_INVERSE_TOTAL 13u
-#define SUMMARY_TARGET 14u
-#define SUMMARY_OFFSET 15u
-#define SUMMARY_RUNNING_FIRST 16u
-#define SUMMARY_RUNNING_SECOND 17u
-#define SUMMARY_DEPTH 18u
-#define SUMMARY_PARENT 19u
+#define SUMMARY_SPLIT_STEPS 2u
+#define SUMMARY_TOKEN 3u
+#define SUMMARY_STATUS 4u
+#define SUMMARY_PASSED 5u
+#define SUMMARY_HOLDS_STOPS 6u
+#define SUMMARY_WINNER_KEY 7u
+#define SUMMARY_BEST 8u
+#define SUMMARY_SCALE 9u
+#define SUMMARY_TOTAL 10u
+#define SUMMARY_FIRST_ID 11u
+#define SUMMARY_FIRST_KEY 12u
+#define SUMMARY_LAST_ID 13u
+#define SUMMARY_LAST_KEY 14u
+#define SUMMARY_INVERSE_TOTAL 15u
+#define SUMMARY_TARGET 16u
+#define SUMMARY_OFFSET 17u
+#define SUMMARY_RUNNING_FIRST 18u
+#define SUMMARY_RUNNING_SECOND 19u
+#define SUMMARY_DEPTH 20u
+#define SUMMARY_PARENT 21u
 #define FLAG_LIVE 1u
 #define FLAG_PROCESSED_LOGPROBS 8192u
 #define FLAG_MIROSTAT 32768u
@@ -1394,7 +1395,7 @@ struct Draw { Dice dice; uint draft; float inverse_total; };
 DEVICE uint tested_column() { return DRAFT_PROBS != 0 && has_option(OPTION_DRAFT_PROBS) ? drafted_column() : NO_TOKEN; }
 
 // A draw's `inverse_total`, once the last stage has taken the survivors' total.
-DEVICE float inverse_total_for(Stage stage) { return tested_column() < vocab ? reciprocal(total_weight(stage.totals)) : 0.0f; }
+DEVICE float inverse_total_for(float total) { return tested_column() < vocab ? reciprocal(total) : 0.0f; }
 
 DEVICE Draw draw_of(Row row, float inverse_total) {
     Draw draw;
@@ -1407,6 +1408,9 @@ DEVICE Draw draw_of(Row row, float inverse_total) {
 DEVICE bool tests_draft(Draw draw) { return DRAFT_PROBS != 0 && draw.draft < vocab; }
 
 DEVICE bool draws_excess(Draw draw) { return DRAFT_PROBS != 0 && draw.inverse_total != 0.0f; }
+
+// A value that the winner is sure to reach.
+DEVICE float least_winner(Survivors kept, float inverse_total) { return inverse_total != 0.0f || is_attracted(kept) ? -HUGE : LEAST_NOISE; }
 
 // What chance and the drafter give a token: its noise, and the probability that the target's must exceed.
 struct Ticket { float noise; float threshold; };
@@ -1525,15 +1529,51 @@ DEVICE Span span_asked(Stage stage, uint step) {
     return span;
 }
 
+// `total` is the survivors' weight, if a draft is to be tested.
+DEVICE Pass begin_pass(Stage stage, uint step, float total) {
+    Pass pass;
+    pass.asks = either_if_any(step & ASK_CUT, ASK_CUT, step & ~(FUNCTION_BITS | ENDS_STAGE));
+    pass.span = span_of(first_rank(stage.kept), span_asked(stage, step).last);
+    pass.totals = no_totals();
+    pass.leader = no_winner();
+    pass.inverse_total = pass.asks == DRAWS ? inverse_total_for(total) : 0.0f;
+    pass.least = least_winner(stage.kept, pass.inverse_total);
+    return pass;
+}
+
+// A collective. The sums take turns, so that the code has only one.
+DEVICE void add_up(INOUT(Totals) totals, uint asks) {
+    uint spread = either_if_any(asks & ASK_SPREAD, ASK_DEPTH | ASK_SPREAD, 0u);
+    ROLLED for (uint left = asks & (ASK_COUNT | ASK_MASS | ASK_DEPTH) | spread; left != 0u; left &= left - 1u) {
+        uint which = left & 0u - left;
+        uvec2 own = either_wide(which == ASK_COUNT, uvec2(totals.count, 0u), totals.mass);
+        own = either_wide(which == ASK_DEPTH, totals.depth, either_wide(which == ASK_SPREAD, totals.squares, own));
+        uvec2 sum = workgroup_sum(own);
+        totals.count = either(which == ASK_COUNT, sum.x, totals.count);
+        totals.mass = either_wide(which == ASK_MASS, sum, totals.mass);
+        totals.depth = either_wide(which == ASK_DEPTH, sum, totals.depth);
+        totals.squares = either_wide(which == ASK_SPREAD, sum, totals.squares);
+    }
+    if ((asks & ASK_ENDS) != 0u) totals.ends = workgroup_max_each(totals.ends);
+}
+
+// A collective, for a pass that is no cut: every thread gets the winner, or the stage its totals.
+DEVICE void end_pass(INOUT(Pass) pass, INOUT(Stage) stage) {
+    if (pass.asks == DRAWS) {
+        pass.leader = workgroup_winner(pass.leader);
+    } else {
+        add_up(pass.totals, pass.asks);
+        stage.totals = pass.totals;
+    }
+}
+
 // Where the stage's cut has ended: at a rank, a key or a nearness, as a place.
 DEVICE void propose(INOUT(Stage) stage, uint step, uvec2 place) {
     if (stage.cut.order == BY_SCORE) place = down_to(place.x);
     stage.end = (step & ASK_WIDEN) != 0u ? wide_min(stage.end, place) : place;
 }
 
-DEVICE void propose_rank(INOUT(Stage) stage, uint step, uvec2 rank) {
-    propose(stage, step, stage.cut.order == BY_SCORE ? uvec2(rank.y, 0u) : rank);
-}
+DEVICE uvec2 place_of(Stage stage, uvec2 rank) { return stage.cut.order == BY_SCORE ? uvec2(rank.y, 0u) : rank; }
 
 // What prepare found. A row's `bounds` are loaded only for the race, and `top_bound` is the largest of them.
 struct Prepared { Row row; uint best; bool has_nan; ChunkWords maxima; ChunkWords bounds; uint top_bound; };
@@ -1583,14 +1623,8 @@ DEVICE Prepared await_prepared(bool racing) {
 // Whether a token is to be drawn: the row is not idle, stopped or full.
 DEVICE bool is_drawing(Row row) { return row_has(FLAG_LIVE) && row.stopped == 0u && history_length(row) < row_capacity; }
 
-DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint status) {
+DEVICE void write_survivors(Stage stage) {
     uint at = scratch_at();
-    bool passed = has_option(OPTION_DRAFT_PROBS) ? winner.value == DRAFT_PASSED : ~winner.rank.x == drafted_column();
-    scratch[at + SUMMARY_TOKEN] = token;
-    scratch[at + SUMMARY_STATUS] = status;
-    scratch[at + SUMMARY_PASSED] = uint(passed && winner.value != 0u && (status & STATUS_STOP) == 0u);
-    scratch[at + SUMMARY_WINNER_KEY] = winner.rank.y;
-    scratch[at + SUMMARY_HOLDS_STOPS] = uint(row.holds_stops);
     scratch[at + SUMMARY_BEST] = stage.kept.best;
     scratch[at + SUMMARY_SCALE] = floatBitsToUint(stage.kept.scale);
     scratch[at + SUMMARY_TOTAL] = floatBitsToUint(total_weight(stage.totals));
@@ -1603,6 +1637,17 @@ DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint 
     scratch[at + SUMMARY_TARGET] = floatBitsToUint(stage.kept.target);
     scratch[at + SUMMARY_OFFSET] = floatBitsToUint(stage.kept.offset);
 #endif
+}
+
+DEVICE void write_summary(Row row, Stage stage, Winner winner, uint token, uint status) {
+    uint at = scratch_at();
+    bool passed = has_option(OPTION_DRAFT_PROBS) ? winner.value == DRAFT_PASSED : ~winner.rank.x == drafted_column();
+    scratch[at + SUMMARY_TOKEN] = token;
+    scratch[at + SUMMARY_STATUS] = status;
+    scratch[at + SUMMARY_PASSED] = uint(passed && winner.value != 0u && (status & STATUS_STOP) == 0u);
+    scratch[at + SUMMARY_WINNER_KEY] = winner.rank.y;
+    scratch[at + SUMMARY_HOLDS_STOPS] = uint(row.holds_stops);
+    write_survivors(stage);
 }
 
 // By one thread, for a plain step: reports the token, and appends it if it is new.
@@ -1642,6 +1687,7 @@ DEVICE void conclude_or_defer(Prepared prepared, Stage stage, Winner winner) {
     bool deferred = winner.value == 0u && is_drawing(prepared.row);
     if (deferred) {
         scratch[scratch_at() + SUMMARY_WINNER_KEY] = 0u;
+        scratch[scratch_at() + SUMMARY_SPLIT_STEPS] = 0u;
         demand_next();
     } else {
         conclude(prepared.row, prepared.has_nan, stage, winner);
@@ -1657,16 +1703,17 @@ DEVICE uint tile_masses_at() { return MAXIMA_AT + chunks; }
 
 DEVICE uvec2 ranked(uint i) { return stored_rank(sorted_at, i); }
 
-// A collective. If the last merge has summed, tile by tile, just what the step asks for, it adds those sums up.
-DEVICE bool takes_tile_masses(INOUT(Stage) stage, uint step) {
+// Whether the last merge has summed, tile by tile, just what the pass asks for.
+DEVICE bool has_tile_masses(Stage stage, Pass pass) {
     Span span = stage.kept.span;
     bool everything = wide_equal(span.first, WIDE_MOST) && wide_equal(span.last, down_to(LOWEST_KEY));
-    bool mass_only = (step & ~(FUNCTION_BITS | ENDS_STAGE)) == ASK_MASS;
-    if (vocab <= run_length || !everything || !mass_only || stage.kept.scale != row_mass_scale || is_attracted(stage.kept)) return false;
+    return vocab > run_length && everything && pass.asks == ASK_MASS && stage.kept.scale == row_mass_scale && !is_attracted(stage.kept);
+}
+
+DEVICE uvec2 own_tile_masses() {
     uvec2 mass = WIDE_ZERO;
     ROLLED for (uint i = thread_id(); i * run_length < vocab; i += WORKGROUP_SIZE) mass = wide_add(mass, stored_rank(tile_masses_at(), i));
-    stage.totals.mass = workgroup_sum(mass);
-    return true;
+    return mass;
 }
 
 DEVICE uvec2 workgroup_scan_to_cut(Stage stage, uint count) {
@@ -1691,7 +1738,7 @@ DEVICE uvec2 workgroup_scan_to_cut(Stage stage, uint count) {
 // The best among this thread's share of the workgroup's.
 DEVICE Winner draw_ranked(Survivors kept, Draw draw, uint count) {
     Winner leader = no_winner();
-    float least = draws_excess(draw) || is_attracted(kept) ? -HUGE : LEAST_NOISE;  // the winner reaches this
+    float least = least_winner(kept, draw.inverse_total);
     ROLLED for (uint i = thread_id(); i < count; i += WORKGROUP_SIZE) {
         uvec2 rank = ranked(i);
         if (wide_less(rank, kept.span.last)) break;
@@ -1705,25 +1752,6 @@ DEVICE Winner draw_ranked(Survivors kept, Draw draw, uint count) {
         contend(leader, draw, rank, z, ticket_of(draw, ~rank.x));
     }
     return leader;
-}
-
-struct Source { uint count; };
-
-DEVICE void run_pass(Row row, INOUT(Source) source, Stage stage, INOUT(Pass) pass) {
-    uint count = source.count;
-    if (pass.asks == DRAWS) {
-        pass.leader = draw_ranked(stage.kept, draw_of(row, pass.inverse_total), count);
-        return;
-    }
-    ROLLED for (uint i = thread_id(); i < count; i += WORKGROUP_SIZE) {
-        uvec2 rank = ranked(i);
-        if (wide_less(rank, pass.span.last)) break;
-        if (wide_less(pass.span.first, rank)) continue;
-        if (pass.asks == ASK_CUT) add_to_bins(pass, stage, false, rank, 1u);
-        else if ((pass.asks & ASK_MASS) != 0u) add_mass(pass.totals, stage, pass.asks, rank, 1u);
-        else if ((pass.asks & ASK_SPREAD) != 0u) add_spread(pass.totals, stage, rank, 1u);
-        else add_ends(pass.totals, stage, pass.asks, rank, 1u);
-    }
 }
 
 // A cut by nearness is all that a sorted source leaves to radix selection.
@@ -1754,57 +1782,52 @@ DEVICE void end_round(INOUT(Pass) pass, INOUT(Cut) cut) {
     pass.selecting.range = span_of(either_wide(crossing.found, first, WIDE_ZERO), either_wide(crossing.found, last, WIDE_ZERO));
 }
 
-// The sums take turns, so that there is one call of the collective.
-DEVICE void add_up(INOUT(Totals) totals, uint asks) {
-    uint spread = either_if_any(asks & ASK_SPREAD, ASK_DEPTH | ASK_SPREAD, 0u);
-    ROLLED for (uint left = asks & (ASK_COUNT | ASK_MASS | ASK_DEPTH) | spread; left != 0u; left &= left - 1u) {
-        uint which = left & 0u - left;
-        uvec2 own = either_wide(which == ASK_COUNT, uvec2(totals.count, 0u), totals.mass);
-        own = either_wide(which == ASK_DEPTH, totals.depth, either_wide(which == ASK_SPREAD, totals.squares, own));
-        uvec2 sum = workgroup_sum(own);
-        totals.count = either(which == ASK_COUNT, sum.x, totals.count);
-        totals.mass = either_wide(which == ASK_MASS, sum, totals.mass);
-        totals.depth = either_wide(which == ASK_DEPTH, sum, totals.depth);
-        totals.squares = either_wide(which == ASK_SPREAD, sum, totals.squares);
+// This thread's share of the totals or the draw.
+DEVICE void visit_sorted(Row row, Stage stage, INOUT(Pass) pass, uint count) {
+    if (pass.asks == DRAWS) {
+        pass.leader = draw_ranked(stage.kept, draw_of(row, pass.inverse_total), count);
+        return;
     }
-    if ((asks & ASK_ENDS) != 0u) totals.ends = workgroup_max_each(totals.ends);
+    ROLLED for (uint i = thread_id(); i < count; i += WORKGROUP_SIZE) {
+        uvec2 rank = ranked(i);
+        if (wide_less(rank, pass.span.last)) break;
+        if (wide_less(pass.span.first, rank)) continue;
+        if ((pass.asks & ASK_MASS) != 0u) add_mass(pass.totals, stage, pass.asks, rank, 1u);
+        else if ((pass.asks & ASK_SPREAD) != 0u) add_spread(pass.totals, stage, rank, 1u);
+        else add_ends(pass.totals, stage, pass.asks, rank, 1u);
+    }
 }
 
-// Takes the totals or finds the cut that a step asks for; or draws, and returns the winner.
-DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint step) {
-    Pass pass;
-    pass.asks = either_if_any(step & ASK_CUT, ASK_CUT, step & ~(FUNCTION_BITS | ENDS_STAGE));
-    pass.span = span_asked(stage, step);
-    pass.span.first = first_rank(stage.kept);
-    pass.leader = no_winner();
-    pass.inverse_total = pass.asks == DRAWS ? inverse_total_for(stage) : 0.0f;
-    uint least_nearness = SIGN;
-    if (pass.asks == ASK_CUT && stage.cut.order != BY_NEARNESS) {
-        propose_rank(stage, step, workgroup_scan_to_cut(stage, source.count));
-        return pass.leader;
-    }
+// A collective: the place at which the stage's cut ends, or zeros. A cut by nearness looks no farther than `least_nearness`.
+DEVICE uvec2 cut_sorted(Stage stage, Pass pass, uint least_nearness, uint count) {
+    if (stage.cut.order != BY_NEARNESS) return place_of(stage, workgroup_scan_to_cut(stage, count));
     pass.selecting.range = places_of(stage, pass.span, least_nearness);
     bool again = true;
     ROLLED while (again) {
         begin_round(pass, stage);
-        pass.totals = no_totals();
-        pass.least = pass.inverse_total != 0.0f || is_attracted(stage.kept) ? -HUGE : LEAST_NOISE;
-        run_pass(row, source, stage, pass);
-        again = false;
-        if (pass.asks == DRAWS) {
-            pass.leader = workgroup_winner(pass.leader);
-            again = pass.leader.value == 0u && pass.inverse_total != 0.0f;  // the target exceeds the drafter nowhere
-            pass.inverse_total = 0.0f;
-        } else if (pass.asks == ASK_CUT) {
-            end_round(pass, stage.cut);
-            again = wide_less(pass.selecting.range.last, pass.selecting.range.first);
-            if (!again) propose(stage, step, pass.selecting.range.last);
-        } else {
-            add_up(pass.totals, pass.asks);
-        }
+        ROLLED for (uint i = thread_id(); i < count; i += WORKGROUP_SIZE) {
+        uvec2 rank = ranked(i);
+        if (wide_less(rank, pass.span.last)) break;
+        if (wide_less(pass.span.first, rank)) continue;
+        add_to_bins(pass, stage, false, rank, 1u);
     }
-    pass.totals.mass = either_wide((pass.asks & (ASK_CUT | DRAWS)) != 0u, stage.totals.mass, pass.totals.mass);
-    stage.totals = pass.totals;
+        end_round(pass, stage.cut);
+        again = wide_less(pass.selecting.range.last, pass.selecting.range.first);
+    }
+    return pass.selecting.range.last;
+}
+
+struct Source { uint count; };
+
+// A collective.
+DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint step, uint at) {
+    Pass pass = begin_pass(stage, step, total_weight(stage.totals));
+    if (pass.asks == ASK_CUT) {
+        propose(stage, step, cut_sorted(stage, pass, SIGN, source.count));
+    } else {
+        if (has_tile_masses(stage, pass)) pass.totals.mass = own_tile_masses(); else visit_sorted(row, stage, pass, source.count);
+        end_pass(pass, stage);
+    }
     return pass.leader;
 }
 
@@ -1843,17 +1866,16 @@ DEVICE void call_function(Row row, INOUT(Stage) stage, uint step) {
     }
 }
 
-// Runs the record's steps from `at` on. The last two take the survivors' total, if it is wanted, and draw.
+// A collective: runs the record's steps from `at` on. The last two take the survivors' total, if it is wanted, and draw.
 DEVICE Winner run_steps(Row row, INOUT(Source) source, INOUT(Stage) stage, uint at) {
     Winner winner = no_winner();
     ROLLED for (uint step = 0u; step != DRAWS && stage.kept.best != 0u; at++) {
         step = at < SHARED_WORDS ? record[at] : state[row.block + at];
         stage.cut.order = NO_CUT;
-        if (!stage.skipped) call_function(row, stage, step);
+        if (!stage.skipped && (step & FUNCTION_BITS) != 0u) call_function(row, stage, step);
         bool asks = (step & ASK_CUT) != 0u ? stage.cut.order != NO_CUT : (step & ~(FUNCTION_BITS | ENDS_STAGE)) != 0u;
         if (step == 16777728u) asks = wants_total();
-        if (asks && !stage.skipped && takes_tile_masses(stage, step)) asks = false;
-        if (asks && !stage.skipped) winner = answer(row, source, stage, step);
+        if (asks && !stage.skipped) winner = answer(row, source, stage, step, at);
         if ((step & ENDS_STAGE) != 0u) end_stage(stage);
     }
     return winner;

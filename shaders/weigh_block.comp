@@ -167,25 +167,25 @@ uint lanes_running_sum(uint value) {
 #define OPTION_WIDE_TOKENS 16u
 #define OPTION_TREE 4194304u
 #define OPTION_DEPTHS 33554432u
-#define SUMMARY_TOKEN 1u
-#define SUMMARY_HOLDS_STOPS 4u
-#define SUMMARY_WINNER_KEY 5u
-#define SUMMARY_BEST 6u
-#define SUMMARY_SCALE 7u
-#define SUMMARY_TOTAL 8u
-#define SUMMARY_FIRST_ID 9u
-#define SUMMARY_FIRST_KEY 10u
-#define SUMMARY_LAST_ID 11u
-#define SUMMARY_LAST_KEY 12u
-#define SUMMARY_INVERSE_TOTAL 13u
-#define SUMMARY_TARGET 14u
-#define SUMMARY_OFFSET 15u
-#define SUMMARY_DEPTH 18u
-#define SUMMARY_GIVEN_TOKEN 21u
-#define SUMMARY_GIVEN_P 23u
-#define SUMMARY_GIVEN_Q 24u
-#define SUMMARY_ENDING_TOKEN 25u
-#define SUMMARY_ENDING_KEY 26u
+#define SUMMARY_TOKEN 3u
+#define SUMMARY_HOLDS_STOPS 6u
+#define SUMMARY_WINNER_KEY 7u
+#define SUMMARY_BEST 8u
+#define SUMMARY_SCALE 9u
+#define SUMMARY_TOTAL 10u
+#define SUMMARY_FIRST_ID 11u
+#define SUMMARY_FIRST_KEY 12u
+#define SUMMARY_LAST_ID 13u
+#define SUMMARY_LAST_KEY 14u
+#define SUMMARY_INVERSE_TOTAL 15u
+#define SUMMARY_TARGET 16u
+#define SUMMARY_OFFSET 17u
+#define SUMMARY_DEPTH 20u
+#define SUMMARY_GIVEN_TOKEN 23u
+#define SUMMARY_GIVEN_P 25u
+#define SUMMARY_GIVEN_Q 26u
+#define SUMMARY_ENDING_TOKEN 27u
+#define SUMMARY_ENDING_KEY 28u
 #define FLAG_GUIDED 2u
 #define FLAG_ROUNDED 4u
 #define FLAG_COMPOUNDS 8u
@@ -1162,18 +1162,15 @@ DEVICE float drafted_probability(uint column) {
 DEVICE uint perturbed(float z, float noise) { return ordered(saturate(add(z, noise))); }
 
 // `maxima` is where the chunks' best keys lie. Down to the key `too_many`, more chunks reach than can be listed.
-// `long_passes` have been split so far; once that exceeds `splits_done`, no more are. Scratch holds the tokens of `gathered`.
-struct Source {
-    bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing;
-    uint long_passes; Span gathered; uint gathered_count;
-};
+// Scratch holds the tokens of `gathered`.
+struct Source { bool raw; uint maxima; uint chunk_count; uint too_many; Listing listing; Span gathered; uint gathered_count; };
 
 DEVICE Source source_of(bool raw, uint chunk_count, Listing listing) {
     Source source;
     source.raw = raw;
     source.maxima = scratch_at() + (raw ? raw_at : MAXIMA_AT);
     source.chunk_count = chunk_count;
-    source.too_many = source.long_passes = source.gathered_count = 0u;
+    source.too_many = source.gathered_count = 0u;
     source.gathered = no_ranks();
     source.listing = listing;
     return source;

@@ -11,7 +11,7 @@ from ..layout import scratch
 from ..layout.arguments import ONE_TYPE, SLOTS, Option
 from ..layout.needs import AMENDING, BOUNDED, COUNTED, PENALTIES, RESCORING, RUNNING, SEARCHES, Needs, Route
 from ..layout.results import Fields
-from ..layout.scratch import FEW_CANDIDATES, LONG_PASS, PACK, PREPARE_WORKGROUP, SEARCHED_AT_ONCE
+from ..layout.scratch import FEW_CANDIDATES, LONG_PASS, MOST_SPLITS, PACK, PREPARE_WORKGROUP, SEARCHED_AT_ONCE
 from ..layout.sizes import round_up
 from ..limits import MAX_DRAFT
 from .planner import Planner, result_scalars, token_options
@@ -20,8 +20,8 @@ _BUSY_THREADS = 1 << 16  # enough of prepare's threads to fill a large GPU
 _MOST_CHUNKS = 8192  # more would slow the draw down
 _FEW_ROWS = 8
 _MOST_SURVEYS = 64  # more would only queue behind the rows
-_SPLITTING_GROUPS = 512  # in one launch: two waves on a large GPU
-_FEWEST_PARTS, _MOST_PARTS = 4, 32
+_SPLITTING_GROUPS = 2048  # in one launch: two waves on a large GPU
+_MOST_TURNS = 64  # of a thread in a split pass
 _FEWEST_GATHERED = 2048
 _MOST_SINGLES = 1 << 14
 _SPARE_SINGLES = 512  # for biases and stop tokens
@@ -56,8 +56,8 @@ class DrawPlan:
         self._wants_total = call.expansion == Expansion.PROBS or self._tests_drafts or self._imposes
         self._rereads = bool(call.expansion or self._measures)
         self._race = Route.RACE in needs.routes and not (self._sort or self._wants_total or self._rereads)
-        general = Route.GENERAL in needs.routes or (Route.RACE in needs.routes and not self._race)
-        self._whole_rows = (general or self._overflows) and not self._sort
+        splits = self._splits()
+        self._whole_rows = bool(splits) or (self._overflows and not self._sort)
         self._raw = "raw" in needs.logprob_modes
         self._rules = bool(needs.scoring or "mask" in call.inputs)
         self._searched = rows.longest + MAX_DRAFT if needs.scoring & SEARCHES else 0
@@ -69,7 +69,6 @@ class DrawPlan:
         shift = self._chunk_shift(draws)
         plain = not (self._rules or self._raw or self._race or self._sort)
         long = self._whole_rows and size // PACK > LONG_PASS
-        parts = self._parts(draws) if long else 1
         self._contents = scratch.Contents(
             chunk_shift=shift,
             most_singles=round_up(singles, PREPARE_WORKGROUP)
@@ -83,8 +82,8 @@ class DrawPlan:
             most_matches=min(size, self._searched + needs.bad_words + 2 * MAX_DRAFT) if searches else 0,
             sorted_ranks=round_up(size, planner.variants.tile) * self._sort,
             tree=self._tree,
-            splits=needs.long_passes if parts > 1 else 0,
-            parts=parts,
+            splits=splits,
+            parts=self._parts(draws) if splits else 0,
             most_gathered=self._most_gathered() if long and not (frugal or scores) else 0,
         )
         self._scratch = scratch.lay_out(size, self._contents)
@@ -97,15 +96,20 @@ class DrawPlan:
             return planner.plan == "sort"
         return self._overflows and rows.total <= _FEW_ROWS and self._call.positions == 1 and not frugal
 
+    def _splits(self) -> int:
+        """How many passes over whole rows are launched. A wrong guess costs only time."""
+        if self._sort or self._planner.vocabulary.size <= self._planner.variants.most_candidates:
+            return 0
+        chains = (each for each in self._needs.long_passes if not (each.route == Route.RACE and self._race))
+        wanted = max((each.with_total if self._wants_total else each.usually for each in chains), default=0)
+        return min(wanted, MOST_SPLITS)
+
     def _parts(self, draws: int) -> int:
-        """How many workgroups split a row's long passes. Many rows fill the device without that."""
-        if self._needs.rare & RUNNING and self._call.positions > 1:
-            return 1
+        """How many workgroups split a row's long passes. Each part is read by one thread."""
         planner = self._planner
-        packs = planner.vocabulary.size // PACK
-        most = _FEWEST_PARTS if planner.device.info.kind == "software" else _MOST_PARTS
-        parts = min(most, _SPLITTING_GROUPS // draws, packs * _FEWEST_PARTS // LONG_PASS)
-        return parts if parts >= _FEWEST_PARTS else 1
+        turns = -(-planner.vocabulary.size // (PACK * scratch.LONG_PASS_WORKGROUP))
+        filling = 3 if planner.device.info.kind == "software" else _SPLITTING_GROUPS // draws
+        return min(max(filling, -(-turns // _MOST_TURNS)), turns, scratch.CHAIN_WORKGROUP)
 
     def _most_gathered(self) -> int:
         """Room for a top-k and its bound's slack, unless that is so much of a row that it saves little."""
@@ -134,7 +138,6 @@ class DrawPlan:
             "DRAFT_PROBS": self._tests_drafts,
             "PATHS": self._tree or self._depths,
             "MANY": Route.MANY in needs.routes,
-            "ANY_ORDER": Route.ANY_ORDER in needs.routes,
             "RARE_STAGES": needs.rare - AMENDING,
             "WHOLE_ROWS": self._whole_rows,
             "RACE": self._race,
@@ -166,11 +169,15 @@ class DrawPlan:
         }
         return token_options(call) | sum(bit for bit, wanted in conditions.items() if wanted)
 
-    def _shortcuts(self) -> list[str]:
+    def _shortcuts(self, features: set[str]) -> list[str]:
         """The kernels that draw ahead of the general one. The race takes longer, so it starts first."""
         if self._sort:
             return ["sorted"]
-        return ["race"] * self._race + ["bounded"] * bool(self._needs.routes & BOUNDED)
+        others = self._needs.routes - {Route.RACE} if self._race else self._needs.routes
+        if self._race and not others:
+            return ["race"]
+        usual = others <= BOUNDED and self._planner.variants.has("bounded", features)
+        return ["race"] * self._race + ["bounded" if usual else "chain"]
 
     def launches(self, first_row: int, rows: int, placements: Mapping[str, int]) -> list[Launch]:
         """`placements` are the scalars that say where these rows' inputs and blocks lie."""
@@ -215,27 +222,22 @@ class DrawPlan:
                 scalars |= {"sorted_at": scalars["merged_at"], "merged_at": scalars["sorted_at"]}
                 run_length *= 2
 
-        shortcuts, splits = self._shortcuts(), self._contents.splits
+        shortcuts, splits = self._shortcuts(features), self._contents.splits
+        expects_general = self._overflows and not self._sort
         two = Option.TWO_SHORTCUTS * (len(shortcuts) == 2)
         logprobs = kernel("logprobs") if processed else variants.smallest("logprobs", set())
         # A running value depends on the draw before it, so such rows take their positions in turn.
         for turn in range(call.positions if self._needs.rare & RUNNING else 1):
             scalars["turn"] = turn
             for place, name in enumerate(name for name in shortcuts if not (turn and name == "race")):
-                add(kernel(name), 1, two | Option.BESIDE * place)
+                add(kernel(name), 1, two | Option.BESIDE * place | Option.SPLIT_FOLLOWS * bool(splits))
             for split in range(splits):
-                add(
-                    kernel("general"),
-                    self._contents.parts,
-                    Option.EVERY_ROW * (not shortcuts),
-                    splits_done=split,
-                )
-            if not shortcuts:
-                add(kernel("general"), 1, Option.EVERY_ROW, splits_done=splits)
+                add(kernel("long_pass"), self._contents.parts, splits_done=split)
+                add(kernel("chain"), 1, two | Option.SPLIT_FOLLOWS * (split + 1 < splits), splits_done=split + 1)
             if self._contents.survey and not turn:
                 add(logprobs, 1, Option.SURVEY_ONLY | Option.BESIDE)
-            if shortcuts:  # commit and amend could not run twice
-                add(kernel("general"), on_demand=publishes and not (amends or splits), splits_done=splits)
+            # Commit and amend could not run twice.
+            add(kernel("general"), on_demand=publishes and not (amends or expects_general))
             if amends:
                 add(kernel("amend"), 1, Option.PUBLISH * publishes)
             if self._imposes:

@@ -6,14 +6,14 @@ from ..backends.base import Gpu
 from ..backends.kernels import Kernel, signature
 from ..layout.arguments import ONE_TYPE
 from ..layout.needs import MOST_CANDIDATES
-from ..layout.scratch import PACK, PREPARE_WORKGROUP
+from ..layout.scratch import CHAIN_WORKGROUP, LONG_PASS_WORKGROUP, PACK, PREPARE_WORKGROUP
 
 # The threads of a workgroup that takes a row, and its candidates.
 _WIDE_ROW, _NARROW_ROW = (512, MOST_CANDIDATES), (256, 1024)
 _LOOP_BOUND_VOCABULARY = 1 << 18  # above it, lavapipe's loop limit calls for the widest workgroup
 _ONLY = set(ONE_TYPE.values())
 SORTING = ("sort_tiles", "merge", "sorted")
-SHORTCUTS = ("bounded", "race")
+SHORTCUTS = ("bounded", "race", "chain", "long_pass")
 _OTHERS = (
     "general",
     "prepare",
@@ -30,6 +30,13 @@ _OTHERS = (
 )
 
 
+def _suitable(name: str, features: set[str]) -> list[str]:
+    """`features` are those of a call. Of them a kernel needs the ones that some variant of it has."""
+    variants = {variant: set(variant.split()) for variant in signature(name).variants}
+    wanted = features & set().union(*variants.values()) - _ONLY
+    return [variant for variant, has in variants.items() if wanted <= has and has & _ONLY <= features]
+
+
 class Variants:
     def __init__(self, device: Gpu, vocab_size: int) -> None:
         limits = device.limits
@@ -42,14 +49,11 @@ class Variants:
         self.most_candidates = self._row[1]
 
     def smallest(self, name: str, features: set[str]) -> Kernel:
-        """Code that a launch never runs still costs it branches, registers and room in the cache.
+        """Code that a launch never runs still costs it branches, registers and room in the cache."""
+        return self._sized(name, _suitable(name, features)[0])
 
-        `features` are those of a call. Of them a kernel needs the ones that some variant of it has.
-        """
-        variants = {variant: set(variant.split()) for variant in signature(name).variants}
-        wanted = features & set().union(*variants.values()) - _ONLY
-        suits = (variant for variant, has in variants.items() if wanted <= has and has & _ONLY <= features)
-        return self._sized(name, next(suits))
+    def has(self, name: str, features: set[str]) -> bool:
+        return bool(_suitable(name, features))
 
     def every_kernel(self, plan: str) -> list[Kernel]:
         names = (*SHORTCUTS * (plan != "sort"), *_OTHERS, *SORTING * (plan != "select"))
@@ -62,15 +66,17 @@ class Variants:
             # More groups hide the wait for a row's record, where the registers allow them.
             resident = 6 if "RULES" not in variant else 5 if "RACE" in variant else 7
             return Kernel(name, PREPARE_WORKGROUP, variant, resident_groups=resident)
+        if name == "long_pass":
+            return Kernel(name, LONG_PASS_WORKGROUP, variant, resident_groups=8)
         if name in ("sort_tiles", "merge"):
             return Kernel(name, self.tile // PACK, variant, self.tile, 8 if name == "merge" else 4)
         if name in ("expand", "commit", "lengths", "branch", "impose", "settle_block", "kept"):
             return Kernel(name, 128, variant)
-        if name in ("accept", "rewind", "recount", "draft"):
+        if name in ("search", "accept", "rewind", "recount", "draft"):
             return Kernel(name, self._widest, variant)
         threads, capacity = self._row
+        if name == "chain":  # every thread runs each step's function, and needs many registers
+            return Kernel(name, CHAIN_WORKGROUP, variant, capacity, 2)
         # Two share a multiprocessor, where the registers allow it. `general` mostly waits beside another.
-        shares = name in ("general", "logprobs", "measure") or (
-            name == "bounded" and "ANY_ORDER" not in variant
-        )
+        shares = name in ("bounded", "general", "logprobs", "measure")
         return Kernel(name, threads, variant, capacity, 2 if shares else 1)

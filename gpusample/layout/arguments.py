@@ -54,10 +54,9 @@ FEATURES = (
     "RARE_RULES",  # guidance, rounding, bool masks, and penalties on drafts
     "DRAFT_PROBS",
     "MANY",  # more than a few candidates
-    "ANY_ORDER",  # any stages, and not just the usual ones
     "RARE_STAGES",  # users' own, XTC with protected ids, and those with a running value
     "PATHS",  # a draw's place in the grid does not tell its history: trees, and scoring
-    "WHOLE_ROWS",  # rows that no shortcut takes
+    "WHOLE_ROWS",  # rows that are likely to need the general kernel
     "RACE",
     "RAW_SUMS",  # for raw logprobs
     *ONE_TYPE.values(),
@@ -81,9 +80,9 @@ class Option(IntFlag):
     SUMMARY = auto()  # a later kernel needs the draw's summary
     LOGPROBS = auto()
     SCORES = auto()  # expand writes scores, not probabilities
-    TWO_SHORTCUTS = auto()  # race takes its own rows, and bounded all others
+    TWO_SHORTCUTS = auto()  # race takes its own rows, and bounded or chain all others
     BESIDE = auto()  # the launch runs beside the one before it
-    EVERY_ROW = auto()  # no shortcut ran ahead of the general kernel
+    SPLIT_FOLLOWS = auto()  # chain may leave a pass to long_pass
     CLEAR = auto()  # the two halves of a search
     SEARCH = auto()
     SURVEY_ONLY = auto()  # the two halves of raw logprobs

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import lru_cache
+from typing import NamedTuple
 
 from ..errors import ParameterError
 from ..rules.amendments import AMENDMENTS
@@ -28,7 +29,6 @@ RUNNING = frozenset(rule.name for rule in RUNNING_RULES)
 MOST_CANDIDATES = 2048  # that fit in shared memory, on any device
 _LEAST_BAD_WORDS = 1024  # a batch that allows any has room for this many
 _MOST_KINDS = 1024
-_MOST_LONG_PASSES = 4
 _PRUNED = Ask.CUT | Ask.PROPOSED | Ask.NEAR
 
 
@@ -36,13 +36,20 @@ class Route(IntEnum):
     """The kernel that should draw a row. Whatever a shortcut cannot finish, the general kernel does."""
 
     FEW = auto()  # bounded, in its smallest variant
-    MANY = auto()  # bounded, with the usual stages
-    ANY_ORDER = auto()  # bounded
+    MANY = auto()  # bounded
     RACE = auto()
-    GENERAL = auto()
+    CHAIN = auto()
 
 
-BOUNDED = frozenset({Route.FEW, Route.MANY, Route.ANY_ORDER})
+BOUNDED = frozenset({Route.FEW, Route.MANY})
+
+
+class LongPasses(NamedTuple):
+    """About how many totals and draws `chain` would take over a whole row."""
+
+    route: Route
+    usually: int
+    with_total: int  # where the call wants the survivors' total
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -57,7 +64,7 @@ class Needs:
     bad_words: int
     rare: frozenset[str]  # the fields in use that need kernels or variants of their own
     id_n: int  # logprob_token_ids
-    long_passes: int  # about how many totals and draws the general kernel would take over the whole row
+    long_passes: frozenset[LongPasses]
 
 
 _needs = lru_cache(maxsize=_MOST_KINDS)(Needs)
@@ -74,7 +81,7 @@ def _route(settings: Settings) -> Route:
     if 0 < count <= FEW_CANDIDATES // 2 and usual_stages(recipe):  # the rest is for ties, and a loose bound
         return Route.FEW
     if 0 < count <= MOST_CANDIDATES or (filters[:1] == (min_p.STAGE,) and settings.min_keep == 1):
-        return Route.MANY if usual_stages(recipe) else Route.ANY_ORDER
+        return Route.MANY if usual_stages(recipe) else Route.CHAIN
     races = (
         filters in ((), (top_p.STAGE,), (top_p.STAGE, min_p.STAGE))
         and settings.top_p >= 0.01
@@ -82,18 +89,18 @@ def _route(settings: Settings) -> Route:
         and 1e-6 <= settings.temperature <= 1e6
         and "processed" not in _logprob_modes(settings)
     )
-    return Route.RACE if races else Route.GENERAL
+    return Route.RACE if races else Route.CHAIN
 
 
-def _long_passes(settings: Settings, route: Route) -> int:
-    if route in BOUNDED:
-        return 0
-    recipe, passes = recipe_of(settings), 0
-    for stage in recipe.stages:
-        passes += sum(bool(step.asks) and not step.asks & _PRUNED for step in stage.steps)
+def _long_passes(settings: Settings, route: Route) -> LongPasses:
+    totals = 0
+    for stage in recipe_of(settings).stages:
+        if not stage.at_most:
+            totals += sum(bool(step.asks) and not step.asks & _PRUNED for step in stage.steps)
         if not stage.keeps_most:
-            return min(passes, _MOST_LONG_PASSES)
-    return min(passes + 1, _MOST_LONG_PASSES)  # the draw
+            return LongPasses(route, totals, totals)
+    wants_total = settings.mirostat_tau or "processed" in _logprob_modes(settings)
+    return LongPasses(route, totals + bool(wants_total) + 1, totals + 2)
 
 
 def _derive(settings: Settings) -> Needs:
@@ -110,7 +117,7 @@ def _derive(settings: Settings) -> Needs:
         bad_words=words and max(words, _LEAST_BAD_WORDS),
         rare=recipe.rare,
         id_n=len(settings.logprob_token_ids),
-        long_passes=_long_passes(settings, route),
+        long_passes=frozenset([_long_passes(settings, route)]),
     )
 
 
@@ -129,7 +136,7 @@ def merged(distinct: frozenset[Needs]) -> Needs:
         bad_words=max((needs.bad_words for needs in distinct), default=0),
         rare=frozenset().union(*(needs.rare for needs in distinct)),
         id_n=max((needs.id_n for needs in distinct), default=0),
-        long_passes=max((needs.long_passes for needs in distinct), default=0),
+        long_passes=frozenset().union(*(needs.long_passes for needs in distinct)),
     )
 
 

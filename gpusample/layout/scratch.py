@@ -12,19 +12,24 @@ from .sizes import bitmap_words, round_up
 
 PACK = 8  # adjacent tokens, the unit of loading
 PREPARE_WORKGROUP = 128
+LONG_PASS_WORKGROUP = 128
+CHAIN_WORKGROUP = 256
 FEW_CANDIDATES = 256  # one subgroup filters up to this many
 SEARCHED_AT_ONCE = 32  # places of a history, by one thread
 MAXIMA_AT = 32  # each chunk's best key; then a race's bounds and masses, or the packs' best keys
 MATCHES_HEAD = 4  # words between the matches' bitmap and their table
 SURVEY_HEAD = 4  # words ahead of a survey's ranks
 PART_WORDS = 12  # one workgroup's share of a split pass
+MOST_SPLITS = 4  # of one row's passes
 LONG_PASS = 2048  # packs; a pass over more is worth splitting, or gathering its tokens
 
 
 class Summary(IntEnum):
     """What one kernel leaves for later ones. First, from the kernel that draws."""
 
-    DEFERRED = 0  # the row is left to the general kernel
+    DEFERRED = 0  # the row is left to the general kernel, or to the next launch of chain
+    ASKS = auto()  # of the long pass ahead of that launch
+    SPLIT_STEPS = auto()  # those whose passes are stored as parts
     TOKEN = auto()
     STATUS = auto()
     PASSED = auto()  # it is the draft, and the row goes on

@@ -47,7 +47,7 @@ class Stage:
     reference: Callable[[Survivors, Row], Survivors]
     steps: tuple[Step, ...]
     may_drop_best: bool = False
-    keeps_most: bool = False  # what follows it still reads the whole row
+    keeps_most: bool = False  # what follows it may still read the whole row
     rare: bool = False  # only variants with RARE_STAGES have its steps
     # From the operands: how many of the best it may keep, ties aside. A first filter reads only those.
     at_most: Callable[[Mapping[str, Any]], int] | None = None

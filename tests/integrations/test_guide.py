@@ -38,7 +38,7 @@ class Block:
         self.fixtures = [name for name in SUPPLIED if re.search(rf"\b{name}\b", bare)]
         self.modules = [name for name in OPTIONAL_MODULES if re.search(rf"(import|from) {name}\b", bare)]
         self.cuda = '"cuda"' in bare
-        self.downloads = "tokenizer" in self.fixtures or "from_pretrained" in bare
+        self.downloads = "tokenizer" in self.fixtures or "from_pretrained" in bare or NAME in bare
 
     @property
     def runs_anywhere(self):

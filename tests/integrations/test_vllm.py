@@ -211,10 +211,10 @@ def test_min_p_runs_before_top_p_as_in_vllm():
 
 
 def test_requests_without_a_seed_differ_and_follow_the_engines_generator():
-    runs = []
+    llm, runs = engine(), []  # starting one seeds the generator too
     for _ in range(2):
         np.random.seed(5)  # noqa: NPY002 (what every tensor-parallel rank does)
-        runs.append(tokens_of(engine(), [([7], Request(max_tokens=8))] * 2))
+        runs.append(tokens_of(llm, [([7], Request(max_tokens=8))] * 2))
     assert runs[0] == runs[1]
     assert runs[0][0] != runs[0][1]
 

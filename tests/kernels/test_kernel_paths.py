@@ -19,6 +19,16 @@ def test_any_number_of_candidates(gpu_backend, k, decimals):
     )
 
 
+@pytest.mark.parametrize("offset", [-1e29, -30, -6, 0, 1000, 9.9e29])
+@pytest.mark.parametrize("more", [{}, {"min_keep": 2}], ids=["bounded", "chain"])
+def test_many_candidates_of_bfloat16_keep_their_ties_in_order(gpu_backend, offset, more):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    logits = (random_logits(0, 4, VOCAB) * max(1, abs(offset) / 50) + offset).astype(bfloat16)
+    params = gs.SamplingParams(top_k=900, top_p=0.8, logprobs=256, seed=0, **more)
+    result = gs.sample(logits, params, return_kept=True, backend=gpu_backend, plan="select")
+    assert_same(result, gs.sample(logits, params, return_kept=True, **CPU))
+
+
 @pytest.mark.parametrize("k", [256, 257, 700])
 @pytest.mark.parametrize("chunks_reaching", [170, 240, 300, 600])
 def test_every_pack_of_a_chunk_may_reach_the_bound(gpu_backend, k, chunks_reaching):

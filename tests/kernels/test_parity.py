@@ -36,7 +36,7 @@ from gpusample.rules.noise import MULTIPLIERS
 def spoiled(read, spell):
     def wrong(kernel):
         right = read(kernel)
-        if getattr(kernel, "name", kernel) not in ("bounded", "race", "general", "selftest"):
+        if getattr(kernel, "name", kernel) not in ("bounded", "race", "chain", "long_pass", "general", "selftest"):
             return right
         assert spell(MULTIPLIERS[0]) in right
         return right.replace(spell(MULTIPLIERS[0]), spell(MULTIPLIERS[0] ^ 2))
@@ -81,7 +81,7 @@ def test_the_cases_of_variants_reach_every_one(launched):
     for name in parity.CASES:
         if name.startswith("variants/"):
             parity.run(parity.CASES[name], "vulkan", "select")
-    for name in ("prepare", "bounded", "race", "general", "logprobs"):
+    for name in ("prepare", "bounded", "race", "chain", "long_pass", "general", "logprobs"):
         assert {each.variant for each in launched if each.name == name} == set(signature(name).variants), name
 
 

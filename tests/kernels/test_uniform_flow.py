@@ -1,6 +1,7 @@
 """Where a driver promises no more than Vulkan 1.1, every collective is one of the whole workgroup."""
 
 import dataclasses
+import shutil
 
 import pytest
 from conftest import require
@@ -37,6 +38,9 @@ COMPARING = """
 
 @pytest.fixture
 def count_shuffles(pretend, tmp_path):
+    if not shutil.which("glslangValidator"):
+        pytest.skip("needs glslang-tools")
+
     def counting(kernel):
         source, module = render(kernel.name).glsl, tmp_path / f"{kernel.name} {kernel.variant}"
         for plain, counted in (("\n#define DEVICE\n", COUNTING), ("\n    run();\n", COMPARING)):

@@ -1,4 +1,4 @@
-"""Rows that no shortcut takes: split passes, a pack's totals at once, guessed bounds and gathered tokens."""
+"""Slow chains: split passes, a pack's totals at once, guessed bounds and gathered tokens."""
 
 import numpy as np
 import pytest
@@ -37,8 +37,43 @@ def test_each_long_pass_has_a_launch_of_several_workgroups(monkeypatch, settings
     monkeypatch.setattr(require("vulkan")._manager, "submitted", dispatches)
     params = gs.SamplingParams(seed=1, **settings)
     assert_same(gs.sample(logits, params, backend="vulkan", plan="select"), gs.sample(logits, params, **CPU))
-    grids = [each.launch.grid for each in dispatches if each.launch.kernel.name == "general"]
-    assert sum(grid[0] > 1 for grid in grids) == splits
+    grids = [each.launch.grid for each in dispatches if each.launch.kernel.name == "long_pass"]
+    assert [grid[0] > 1 for grid in grids] == [True] * splits
+
+
+SLOW_CHAINS = [
+    {"top_n_sigma": 1},
+    {"eta_cutoff": 1e-3},
+    {"typical_p": 0.9},
+    {"dynatemp_range": 0.5},
+    {"dynatemp_range": 0.3, "top_k": 50, "top_p": 0.9},
+    {"xtc_probability": 0.5},
+    {"xtc_probability": 0.5, "top_k": 50, "order": ["xtc"]},
+    {"mirostat_tau": 5},
+    {"mirostat_tau": 15},
+    {"adaptive_target": 0.3},
+    {"top_p": 0.9, "min_keep": 2},
+    {"top_k": 50, "typical_p": 0.9},
+]
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize("settings", SLOW_CHAINS, ids=str)
+def test_real_rows_need_no_general_kernel(launched, real_rows, settings):
+    """It would give the same tokens, several times later. Every third row is one of chat."""
+    params = [gs.SamplingParams(seed=row, **settings) if row % 3 else CHAT for row in range(8)]
+    result = gs.sample(real_rows[:8], params, backend="vulkan")
+    assert {kernel.name for kernel in launched} & {"chain", "general"} == {"chain"}
+    assert_same(result, gs.sample(real_rows[:8], params, **CPU))
+
+
+@pytest.mark.parametrize("settings", [{"top_p": 0.9}, {"typical_p": 0.9}, {"typical_p": 0.2}], ids=str)
+def test_a_cut_may_end_in_any_turn_of_gathering(gpu_backend, settings):
+    heads = [1, 30, 45, 50, 120, 140, 400, 440, 1100, 1400, 2400]
+    logits = random_logits(0, len(heads), WIDE) / 4
+    for row, head in enumerate(heads):
+        logits[row, np.random.default_rng(row).permutation(WIDE)[:head]] += 16
+    assert_agrees(gpu_backend, logits, **settings)
 
 
 @pytest.mark.parametrize("typical_p", [0.01, 0.5, 0.999])

@@ -31,6 +31,12 @@ RULE = RunningRule(
         goal=lambda settings: min(settings.mirostat_tau or 0, 1e29),
         rate=lambda settings: settings.mirostat_eta,
     ),
-    stage=Stage("mirostat_tau", _keep, (Step(asks=Ask.MASS), Step("mirostat_end", Ask.CUT)), rare=True),
+    stage=Stage(
+        "mirostat_tau",
+        _keep,
+        (Step(asks=Ask.MASS), Step("mirostat_end", Ask.CUT)),
+        keeps_most=True,  # after a run of likely tokens
+        rare=True,
+    ),
     advance=_advance,
 )
