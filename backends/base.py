@@ -15,7 +15,7 @@ from .kernels import Kernel
 from .queue import Queue
 
 _LOG = logging.getLogger("gpusample")
-_MOST_COMPILERS = 16
+_MOST_COMPILERS = 8  # more mostly get in each other's way
 _PROGRESS_SECONDS = 1.0  # loading from the driver's cache takes less
 
 

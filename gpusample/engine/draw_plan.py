@@ -233,7 +233,12 @@ class DrawPlan:
                 add(kernel(name), 1, two | Option.BESIDE * place | Option.SPLIT_FOLLOWS * bool(splits))
             for split in range(splits):
                 add(kernel("long_pass"), self._contents.parts, splits_done=split)
-                add(kernel("chain"), 1, two | Option.SPLIT_FOLLOWS * (split + 1 < splits), splits_done=split + 1)
+                add(
+                    kernel("chain"),
+                    1,
+                    two | Option.SPLIT_FOLLOWS * (split + 1 < splits),
+                    splits_done=split + 1,
+                )
             if self._contents.survey and not turn:
                 add(logprobs, 1, Option.SURVEY_ONLY | Option.BESIDE)
             # Commit and amend could not run twice.
