@@ -1334,6 +1334,14 @@ DEVICE void find_own_maximum(INOUT(ChunkWords) words) {
         words.most = max(words.most, scratch[words.array + chunk]);
 }
 
+// Tokens fall into chunks about at random, so the first `count` of them and a tenth more lie in about this many.
+DEVICE uint chunks_holding(uint count) {
+    return uint(float(chunks) * (1.0f - rough_exp2(-1.1f * LOG2_E * float(count) / float(chunks)))) + 2u;
+}
+
+// How many chunks to take for the first `count` tokens. As many are sure to hold them, but with few chunks also more than fit.
+DEVICE uint chunks_for(uint count) { return MANY != 0 && count > CAPACITY / 4u ? min(count, chunks_holding(CAPACITY * 2u / 3u)) : count; }
+
 // A collective: a key that at least `count` tokens reach, if there are so many. No chunk above `best` counts.
 DEVICE uint bound_for_count(ChunkWords maxima, uint best, uint count) {
     if (count == 1u) return best;
@@ -1627,7 +1635,7 @@ struct Cut { uint order; uint weight; uvec2 target; };
 
 struct Stage {
     Survivors kept;
-    Totals totals;  // from the last step that asked; after a cut, only the mass holds
+    Totals totals;  // from the last step that asked for any
     Cut cut;
     uvec2 end;     // the proposed last rank, or in .x the least nearness. When the stage ends, what lies past it is dropped.
     float centre;  // the z from which depth and nearness are measured
@@ -2465,12 +2473,13 @@ DEVICE void draw_row() {
     uint count = 0u;
     if (is_drawing(row) && prepared.best != 0u && row_has(FLAG_BOUNDED)) {
         stage.kept = bounded_by_min_p(row, prepared.best);
-        if (row_first_count != 0u) stage.kept.span.last = down_to(bound_for_count(prepared.maxima, prepared.best, row_first_count));
+        if (row_first_count != 0u) stage.kept.span.last = down_to(bound_for_count(prepared.maxima, prepared.best, chunks_for(row_first_count)));
         count = gather_candidates(row, prepared.maxima, listing, prepared.best, stage.kept.span.last.y, ALL_BITS);
+        if (MANY != 0 && count < row_first_count && stage.kept.span.last.y != LOWEST_KEY) count = 0u;
     }
     if (count == 1u && !has_option(OPTION_SUMMARY) && !(RARE_STAGES != 0 && has_running_value())) {
         winner = winner_of(1u, ranked(0u));
-    } else if (count - 1u < FEW_CANDIDATES && row_usual_stages != 0u) {
+    } else if (count - 1u < FEW_CANDIDATES) {
 #ifdef UNIFORM_FLOW
         if (!in_first_subgroup()) hand_out_tickets(row, count);
         subgroup_usual_steps(row, stage, count);
@@ -2482,7 +2491,7 @@ DEVICE void draw_row() {
 #endif
         winner = draw_by_tickets(row, stage, count);
 #if MANY
-    } else if (count != 0u && row_usual_stages != 0u) {
+    } else if (count != 0u) {
         workgroup_usual_steps(row, stage, count);
         winner = workgroup_winner(draw_ranked(stage.kept, draw_of(row, inverse_total_for(total_weight(stage.totals))), count));
 #endif

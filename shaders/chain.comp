@@ -290,10 +290,10 @@ uint lanes_running_sum(uint value) {
 #define BEFORE_POSITION 2147483648u
 #define SHARPNESS 1.0e+01f
 #define INVERSE_WIDTH 3.3333333e+00f
-#define CHUNKS_AT_ONCE 20u
+#define CHUNKS_AT_ONCE 12u
 #define LOT_SPAN (CHUNKS_AT_ONCE * WORKGROUP_SIZE)
 #define NO_BOUND ALL_BITS
-#define RANKS_EACH 8u  // CAPACITY is at most this many workgroups
+#define RANKS_EACH 4u  // CAPACITY is at most this many workgroups
 #define FEW_CANDIDATES 256u
 #define COMPARED_AT_ONCE 8u
 #define ASK_COUNT 256u
@@ -1329,6 +1329,14 @@ DEVICE void find_own_maximum(INOUT(ChunkWords) words) {
         words.most = max(words.most, scratch[words.array + chunk]);
 }
 
+// Tokens fall into chunks about at random, so the first `count` of them and a tenth more lie in about this many.
+DEVICE uint chunks_holding(uint count) {
+    return uint(float(chunks) * (1.0f - rough_exp2(-1.1f * LOG2_E * float(count) / float(chunks)))) + 2u;
+}
+
+// How many chunks to take for the first `count` tokens. As many are sure to hold them, but with few chunks also more than fit.
+DEVICE uint chunks_for(uint count) { return MANY != 0 && count > CAPACITY / 4u ? min(count, chunks_holding(CAPACITY * 2u / 3u)) : count; }
+
 // A collective: a key that at least `count` tokens reach, if there are so many. No chunk above `best` counts.
 DEVICE uint bound_for_count(ChunkWords maxima, uint best, uint count) {
     if (count == 1u) return best;
@@ -1622,7 +1630,7 @@ struct Cut { uint order; uint weight; uvec2 target; };
 
 struct Stage {
     Survivors kept;
-    Totals totals;  // from the last step that asked; after a cut, only the mass holds
+    Totals totals;  // from the last step that asked for any
     Cut cut;
     uvec2 end;     // the proposed last rank, or in .x the least nearness. When the stage ends, what lies past it is dropped.
     float centre;  // the z from which depth and nearness are measured
@@ -2489,7 +2497,7 @@ DEVICE uint gathered_nearness(Source source, Stage stage) {
 // Gathers all the tokens of a pass; for a cut, more and more until it ends among them, and proposes that end. False if they are too many.
 DEVICE bool gather_for(Row row, INOUT(Source) source, INOUT(Stage) stage, Pass pass, uint step, uint most_packs) {
     bool cuts = pass.asks == ASK_CUT, gathers = cuts ? source.count == 0u : !covers(source, pass.span);
-    uint wanted = !cuts ? 0u : stage.cut.weight == ASK_COUNT ? stage.cut.target.x : FIRST_GUESS;
+    uint wanted = !cuts ? 0u : stage.cut.weight == ASK_COUNT ? chunks_for(stage.cut.target.x) : FIRST_GUESS;
     bool fits = true, again = cuts || gathers;
     ROLLED while (again) {
         if (gathers) fits = gather_more(row, source, stage, pass.span, wanted, most_packs);

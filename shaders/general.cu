@@ -1376,6 +1376,11 @@ DEVICE void find_own_maximum(INOUT(ChunkWords) words) {
         words.most = max(words.most, scratch[words.array + chunk]);
 }
 
+// Tokens fall into chunks about at random, so the first `count` of them and a tenth more lie in about this many.
+DEVICE uint chunks_holding(uint count) {
+    return uint(float(chunks) * (1.0f - rough_exp2(-1.1f * LOG2_E * float(count) / float(chunks)))) + 2u;
+}
+
 // The list has every chunk that reaches `bound`. An entry stands for 1 << shift packs. The claims only grow, which saves a
 // barrier to reset them, so `claimed` is where they stood after the last use.
 struct Listing { uint count; uint shift; uint bound; uvec2 claimed; };
@@ -1530,7 +1535,7 @@ struct Cut { uint order; uint weight; uvec2 target; };
 
 struct Stage {
     Survivors kept;
-    Totals totals;  // from the last step that asked; after a cut, only the mass holds
+    Totals totals;  // from the last step that asked for any
     Cut cut;
     uvec2 end;     // the proposed last rank, or in .x the least nearness. When the stage ends, what lies past it is dropped.
     float centre;  // the z from which depth and nearness are measured
@@ -2331,11 +2336,6 @@ DEVICE void end_round(INOUT(Pass) pass, INOUT(Cut) cut) {
     uvec2 first = wide_min(wide_sub(selecting.origin, near), workgroup_max(pass.binned.seen.first));
     uvec2 last = wide_max(wide_sub(selecting.origin, far), wide_not(workgroup_max(wide_not(pass.binned.seen.last))));
     pass.selecting.range = span_of(either_wide(crossing.found, first, WIDE_ZERO), either_wide(crossing.found, last, WIDE_ZERO));
-}
-
-// Tokens fall into chunks about at random, so the first `count` of them and a tenth more lie in about this many.
-DEVICE uint chunks_holding(uint count) {
-    return uint(float(chunks) * (1.0f - rough_exp2(-1.1f * LOG2_E * float(count) / float(chunks)))) + 2u;
 }
 
 // A collective. The first bin is for ties with the best.

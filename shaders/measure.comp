@@ -1091,7 +1091,7 @@ struct Cut { uint order; uint weight; uvec2 target; };
 
 struct Stage {
     Survivors kept;
-    Totals totals;  // from the last step that asked; after a cut, only the mass holds
+    Totals totals;  // from the last step that asked for any
     Cut cut;
     uvec2 end;     // the proposed last rank, or in .x the least nearness. When the stage ends, what lies past it is dropped.
     float centre;  // the z from which depth and nearness are measured

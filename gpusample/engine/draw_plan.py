@@ -21,6 +21,7 @@ _MOST_CHUNKS = 8192  # more would slow the draw down
 _FEW_ROWS = 8
 _MOST_SURVEYS = 64  # more would only queue behind the rows
 _SPLITTING_GROUPS = 2048  # in one launch: two waves on a large GPU
+_MOST_FRUGAL_PARTS = 32
 _MOST_TURNS = 64  # of a thread in a split pass
 _FEWEST_GATHERED = 2048
 _MOST_SINGLES = 1 << 14
@@ -83,7 +84,7 @@ class DrawPlan:
             sorted_ranks=round_up(size, planner.variants.tile) * self._sort,
             tree=self._tree,
             splits=splits,
-            parts=self._parts(draws) if splits else 0,
+            parts=self._parts(draws, frugal) if splits else 0,
             most_gathered=self._most_gathered() if long and not (frugal or scores) else 0,
         )
         self._scratch = scratch.lay_out(size, self._contents)
@@ -104,12 +105,13 @@ class DrawPlan:
         wanted = max((each.with_total if self._wants_total else each.usually for each in chains), default=0)
         return min(wanted, MOST_SPLITS)
 
-    def _parts(self, draws: int) -> int:
+    def _parts(self, draws: int, frugal: bool) -> int:
         """How many workgroups split a row's long passes. Each part is read by one thread."""
         planner = self._planner
         turns = -(-planner.vocabulary.size // (PACK * scratch.LONG_PASS_WORKGROUP))
         filling = 3 if planner.device.info.kind == "software" else _SPLITTING_GROUPS // draws
-        return min(max(filling, -(-turns // _MOST_TURNS)), turns, scratch.CHAIN_WORKGROUP)
+        most = _MOST_FRUGAL_PARTS if frugal else planner.variants.row_threads
+        return min(max(filling, -(-turns // _MOST_TURNS)), turns, most)
 
     def _most_gathered(self) -> int:
         """Room for a top-k and its bound's slack, unless that is so much of a row that it saves little."""

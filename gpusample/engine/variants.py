@@ -6,7 +6,7 @@ from ..backends.base import Gpu
 from ..backends.kernels import Kernel, signature
 from ..layout.arguments import ONE_TYPE
 from ..layout.needs import MOST_CANDIDATES
-from ..layout.scratch import CHAIN_WORKGROUP, LONG_PASS_WORKGROUP, PACK, PREPARE_WORKGROUP
+from ..layout.scratch import LONG_PASS_WORKGROUP, PACK, PREPARE_WORKGROUP
 
 # The threads of a workgroup that takes a row, and its candidates.
 _WIDE_ROW, _NARROW_ROW = (512, MOST_CANDIDATES), (256, 1024)
@@ -46,7 +46,7 @@ class Variants:
         self._row = _WIDE_ROW if roomy and limits.workgroup >= _WIDE_ROW[0] else _NARROW_ROW
         if device.info.kind == "software" and vocab_size > _LOOP_BOUND_VOCABULARY and roomy:
             self._row = self._widest, 1024
-        self.most_candidates = self._row[1]
+        self.row_threads, self.most_candidates = self._row
 
     def smallest(self, name: str, features: set[str]) -> Kernel:
         """Code that a launch never runs still costs it branches, registers and room in the cache."""
@@ -75,8 +75,6 @@ class Variants:
         if name in ("search", "accept", "rewind", "recount", "draft"):
             return Kernel(name, self._widest, variant)
         threads, capacity = self._row
-        if name == "chain":  # every thread runs each step's function, and needs many registers
-            return Kernel(name, CHAIN_WORKGROUP, variant, capacity, 2)
         # Two share a multiprocessor, where the registers allow it. `general` mostly waits beside another.
         shares = name in ("bounded", "general", "logprobs", "measure")
         return Kernel(name, threads, variant, capacity, 2 if shares else 1)

@@ -56,7 +56,7 @@ FEATURES = (
     "MANY",  # more than a few candidates
     "RARE_STAGES",  # users' own, XTC with protected ids, and those with a running value
     "PATHS",  # a draw's place in the grid does not tell its history: trees, and scoring
-    "WHOLE_ROWS",  # rows that are likely to need the general kernel
+    "WHOLE_ROWS",  # the rows that reach the general kernel will need long passes
     "RACE",
     "RAW_SUMS",  # for raw logprobs
     *ONE_TYPE.values(),

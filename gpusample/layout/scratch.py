@@ -13,7 +13,6 @@ from .sizes import bitmap_words, round_up
 PACK = 8  # adjacent tokens, the unit of loading
 PREPARE_WORKGROUP = 128
 LONG_PASS_WORKGROUP = 128
-CHAIN_WORKGROUP = 256
 FEW_CANDIDATES = 256  # one subgroup filters up to this many
 SEARCHED_AT_ONCE = 32  # places of a history, by one thread
 MAXIMA_AT = 32  # each chunk's best key; then a race's bounds and masses, or the packs' best keys
@@ -21,7 +20,7 @@ MATCHES_HEAD = 4  # words between the matches' bitmap and their table
 SURVEY_HEAD = 4  # words ahead of a survey's ranks
 PART_WORDS = 12  # one workgroup's share of a split pass
 MOST_SPLITS = 4  # of one row's passes
-LONG_PASS = 2048  # packs; a pass over more is worth splitting, or gathering its tokens
+LONG_PASS = 2048  # packs; rather than read more, chain splits a pass, and general gathers a cut's tokens
 
 
 class Summary(IntEnum):

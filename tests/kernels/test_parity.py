@@ -31,12 +31,13 @@ SMALL = "shapes/width-33"
 WRONG_KERNEL = """
 import struct, sys
 from gpusample.backends import kernels
+from gpusample.engine.variants import SHORTCUTS
 from gpusample.rules.noise import MULTIPLIERS
 
 def spoiled(read, spell):
     def wrong(kernel):
         right = read(kernel)
-        if getattr(kernel, "name", kernel) not in ("bounded", "race", "chain", "long_pass", "general", "selftest"):
+        if getattr(kernel, "name", kernel) not in (*SHORTCUTS, "general", "selftest"):
             return right
         assert spell(MULTIPLIERS[0]) in right
         return right.replace(spell(MULTIPLIERS[0]), spell(MULTIPLIERS[0] ^ 2))

@@ -54,6 +54,7 @@ SLOW_CHAINS = [
     {"adaptive_target": 0.3},
     {"top_p": 0.9, "min_keep": 2},
     {"top_k": 50, "typical_p": 0.9},
+    {"top_k": 1000, "typical_p": 0.9},
 ]
 
 
@@ -65,6 +66,24 @@ def test_real_rows_need_no_general_kernel(launched, real_rows, settings):
     result = gs.sample(real_rows[:8], params, backend="vulkan")
     assert {kernel.name for kernel in launched} & {"chain", "general"} == {"chain"}
     assert_same(result, gs.sample(real_rows[:8], params, **CPU))
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize("more", [{"top_p": 0.9}, {"typical_p": 0.9}], ids=["bounded", "chain"])
+@pytest.mark.parametrize(("width", "top_k"), [(32_000, 1000), (49_152, 1200)])
+def test_nor_does_a_top_k_as_large_as_the_number_of_chunks(launched, real_rows, width, top_k, more):
+    logits, params = real_rows[:16, :width], gs.SamplingParams(top_k=top_k, seed=0, **more)
+    result = gs.sample(logits, params, backend="vulkan")
+    assert "general" not in {kernel.name for kernel in launched}
+    assert_same(result, gs.sample(logits, params, **CPU))
+
+
+@pytest.mark.parametrize("more", [{"temperature": 9}, {"min_keep": 2}], ids=["bounded", "chain"])
+def test_fewer_chunks_than_the_top_k_may_fall_short_of_it(gpu_backend, more):
+    """Each chunk has one token far ahead of the others."""
+    logits = random_logits(0, 2, 32_768) / 10
+    logits[:, : 1024 * PACK : PACK] += 4 + random_logits(1, 2, 1024) / 4
+    assert_agrees(gpu_backend, logits, top_k=1000, **more)
 
 
 @pytest.mark.parametrize("settings", [{"top_p": 0.9}, {"typical_p": 0.9}, {"typical_p": 0.2}], ids=str)
