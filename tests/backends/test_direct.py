@@ -9,10 +9,15 @@ import weakref
 import numpy as np
 import pytest
 import test_faults
-from conftest import DATA, require
 from failing import failing_calls
 from support import CHAT, REMEMBERING, Twins, open_vulkan, random_logits, run_isolated
-from test_portability import PLANS, visit_every_kernel
+from test_portability import (
+    PLANS,
+    RACE_BEGINS,
+    assert_only_the_race_is_reported,
+    keep_every_barrier,
+    visit_every_kernel,
+)
 
 import gpusample as gs
 from gpusample.backends.vulkan.binding import vk
@@ -213,10 +218,8 @@ def sample_without_mapped_device_memory(device):
             twins.check()
 
 
-RACE_BEGINS = "a deliberate race follows"
-
-
 def visit_then_race():
+    keep_every_barrier()
     device = gs.get_device("vulkan")
     assert device.info.runtime == "direct"
     for plan in PLANS:
@@ -232,13 +235,4 @@ def visit_then_race():
 
 @pytest.mark.long
 def test_the_validation_layer_sees_a_deliberate_race_and_nothing_else():
-    if not require("vulkan").name.startswith("llvmpipe"):
-        pytest.skip("the validation layer is set up together with lavapipe")
-    env = DIRECT | {
-        "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
-        "VK_LAYER_SETTINGS_PATH": str(DATA / "vk_layer_settings.txt"),
-    }
-    ours, race = run_isolated(visit_then_race, env=env, timeout=900).split(RACE_BEGINS)
-    assert "SYNC-HAZARD" in race, "the validation layer is not listening"
-    assert "Validation" not in ours, ours[:3000]
-    assert "VUID" not in race, race[:3000]
+    assert_only_the_race_is_reported(visit_then_race, env=DIRECT)
