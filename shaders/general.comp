@@ -2390,12 +2390,15 @@ DEVICE void visit_members(Row row, Stage stage, INOUT(Pass) pass, Pack pack, uin
 
 // A collective.
 DEVICE void run_pass(Row row, INOUT(Source) source, Stage stage, INOUT(Pass) pass) {
-    Sweep packs = plan_sweep(source, pass.span);
+    Sweep packs = sweep_of_list(source.listing, source.maxima, source.chunk_count, source.raw);
+    if (!has_gathered(source, pass.span)) {
+        packs = plan_sweep(source, pass.span);
 #if WHOLE_ROWS
-    bool is_long_cut = pass.asks == ASK_CUT && packs.end - packs.begin > LONG_PASS;
-    if (is_long_cut && most_gathered != 0u && !has_gathered(source, pass.span)) gather_ranks(row, source, packs, pass.span);
+        bool gathers = pass.asks == ASK_CUT && packs.end - packs.begin > LONG_PASS && most_gathered != 0u;
+        if (gathers) gather_ranks(row, source, packs, pass.span);
 #endif
-    bool gathered = has_gathered(source, pass.span) && source.gathered_count < packs.end - packs.begin;
+    }
+    bool gathered = has_gathered(source, pass.span);
     uint end = gathered ? source.gathered_count : packs.end;
     ROLLED for (uint first = gathered ? 0u : packs.begin; first < end; first += WORKGROUP_SIZE) {
         if (first + thread_id() < end) {

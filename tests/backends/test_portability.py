@@ -1,6 +1,7 @@
 """Which backend runs, and the same answers on other subgroup widths, limits, builds and checkers."""
 
 import importlib
+import re
 import shutil
 import subprocess
 import sys
@@ -271,7 +272,7 @@ def assert_only_the_race_is_reported(function, *arguments, env):
     }
     ours, race = run_isolated(function, *arguments, env=env, timeout=900).split(RACE_BEGINS)
     assert "SYNC-HAZARD" in race, "the validation layer is not listening"
-    assert "Validation" not in ours, ours[:3000]
+    assert "Validation" not in ours, (set(re.findall(r"(?:VUID|SYNC)-[\w-]+", ours)), ours[:3000])
     assert "VUID" not in race, race[:3000]  # such as objects left over at exit
 
 

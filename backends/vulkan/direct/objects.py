@@ -53,6 +53,8 @@ class LogicalDevice(Owner):
         instance = self.make("Instance", "CreateInstance", "DestroyInstance", instance_info())
         card = device_handles(instance)[physical.index]
         self.memory = vk.get("GetPhysicalDeviceMemoryProperties", "VkPhysicalDeviceMemoryProperties", card)
+        # The validation layer accepts only a queue family that this very instance has listed.
+        vk.get_all("GetPhysicalDeviceQueueFamilyProperties", "VkQueueFamilyProperties", card)
         extensions = [*promises.extensions(), *physical.extensions & {_PORTABILITY_SUBSET}]
         queue = vk.struct(
             "DeviceQueueCreateInfo",

@@ -150,6 +150,10 @@ _PORTABILITY = (
 )
 
 _FEATURES = (
+    # The validation layer accepts only a queue family that this very instance has listed.
+    _before(
+        _MANAGER, "if (familyQueueIndices.empty()) {", "(void)physicalDevice.getQueueFamilyProperties();"
+    ),
     _before(
         _MANAGER,
         "this->mDevice = std::make_shared<vk::Device>();",
