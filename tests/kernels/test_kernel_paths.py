@@ -152,7 +152,7 @@ def test_raw_logprobs_with_and_without_scouts(gpu_backend, rows):
     assert result.ranks.max() > 2048
 
 
-@pytest.mark.parametrize("length", [1, 3, 4, 5, 8191, 8193, 16_383, 16_386])
+@pytest.mark.parametrize("length", [1, 3, 4, 5, 8191, 8193, 16_383, 16_386, 32_703, 32_706, 32_771])
 def test_a_search_covers_its_window_at_any_alignment(gpu_backend, length):
     """Each token that follows a 0 does so once, so a place that is skipped leaves its token unmarked."""
     prompt = np.zeros(length, np.int64)
@@ -160,8 +160,8 @@ def test_a_search_covers_its_window_at_any_alignment(gpu_backend, length):
     dry = gs.SamplingParams(dry_multiplier=3, dry_allowed_length=1, seed=0)
     windows = [dry.replace(dry_window=max(length - short, 1)) for short in range(5)]
     bans = [gs.SamplingParams(no_repeat_ngram_size=size, seed=0) for size in (1, 2)]
-    with Twins({"backend": gpu_backend}, 8200, windows + bans, prompt) as twins:
-        twins.step(np.zeros((7, 8200), np.float32), return_probs=True)
+    with Twins({"backend": gpu_backend}, 16_400, windows + bans, prompt) as twins:
+        twins.step(np.zeros((7, 16_400), np.float32), return_probs=True)
 
 
 @pytest.mark.parametrize("vocab", [1031, 200_003])
