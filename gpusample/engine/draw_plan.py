@@ -52,13 +52,14 @@ class DrawPlan:
         self._imposes = scores or call.action == Action.VERIFY_BLOCK
         self._tests_drafts = "draft_probs" in call.inputs and not self._imposes
         self._measures = scores or call.keeps
-        self._overflows = min(needs.candidates, size) > planner.variants.most_candidates * 3 // 4
-        self._sort = self._sorts(rows, frugal)
+        overflows = min(needs.candidates, size) > planner.variants.most_candidates * 3 // 4
+        self._sort = self._sorts(rows, overflows, frugal)
+        self._expects_general = overflows and not self._sort
         self._wants_total = call.expansion == Expansion.PROBS or self._tests_drafts or self._imposes
         self._rereads = bool(call.expansion or self._measures)
         self._race = Route.RACE in needs.routes and not (self._sort or self._wants_total or self._rereads)
         splits = self._splits()
-        self._whole_rows = bool(splits) or (self._overflows and not self._sort)
+        self._whole_rows = bool(splits) or self._expects_general
         self._raw = "raw" in needs.logprob_modes
         self._rules = bool(needs.scoring or "mask" in call.inputs)
         self._searched = rows.longest + MAX_DRAFT if needs.scoring & SEARCHES else 0
@@ -90,12 +91,12 @@ class DrawPlan:
         self._scratch = scratch.lay_out(size, self._contents)
         self.row_words = self._scratch["scratch_stride"] * call.positions  # of scratch, per sequence
 
-    def _sorts(self, rows: Rows, frugal: bool) -> bool:
+    def _sorts(self, rows: Rows, overflows: bool, frugal: bool) -> bool:
         """Sorting a few rows beats selecting more candidates than fit in shared memory."""
         planner = self._planner
         if planner.plan != "auto":
             return planner.plan == "sort"
-        return self._overflows and rows.total <= _FEW_ROWS and self._call.positions == 1 and not frugal
+        return overflows and rows.total <= _FEW_ROWS and self._call.positions == 1 and not frugal
 
     def _splits(self) -> int:
         """How many passes over whole rows are launched. A wrong guess costs only time."""
@@ -225,7 +226,6 @@ class DrawPlan:
                 run_length *= 2
 
         shortcuts, splits = self._shortcuts(features), self._contents.splits
-        expects_general = self._overflows and not self._sort
         two = Option.TWO_SHORTCUTS * (len(shortcuts) == 2)
         logprobs = kernel("logprobs") if processed else variants.smallest("logprobs", set())
         # A running value depends on the draw before it, so such rows take their positions in turn.
@@ -244,7 +244,7 @@ class DrawPlan:
             if self._contents.survey and not turn:
                 add(logprobs, 1, Option.SURVEY_ONLY | Option.BESIDE)
             # Commit and amend could not run twice.
-            add(kernel("general"), on_demand=publishes and not (amends or expects_general))
+            add(kernel("general"), on_demand=publishes and not (amends or self._expects_general))
             if amends:
                 add(kernel("amend"), 1, Option.PUBLISH * publishes)
             if self._imposes:
