@@ -1941,6 +1941,14 @@ DEVICE void contend(INOUT(Winner) leader, Draw draw, uvec2 rank, float z, Ticket
     leader = better_of(leader, winner_of(value, rank));
 }
 
+// A token contends, unless its noise cannot take it past the leader.
+DEVICE void enter_draw(INOUT(Winner) leader, Draw draw, uvec2 rank, float z) {
+    if (leader.value != 0u && ~rank.x != draw.draft) {
+        if (!may_reach(score_of(leader.value), z, high_word_of(draw.dice, vocab_start + ~rank.x))) return;
+    }
+    contend(leader, draw, rank, z, ticket_of(draw, ~rank.x));
+}
+
 // A token's weight in a cut.
 DEVICE uvec2 weight_of(Stage stage, uint key) {
     if (stage.cut.weight == ASK_COUNT) return uvec2(1u, 0u);
@@ -2159,11 +2167,7 @@ DEVICE Winner draw_ranked(Survivors kept, Draw draw, uint count) {
         if (wide_less(kept.span.first, rank)) continue;
         float z = z_of(kept, rank.y);
         if (z + MOST_NOISE < least) break;
-        if (leader.value != 0u && ~rank.x != draw.draft) {
-            uint token = vocab_start + ~rank.x;
-            if (!may_reach(score_of(leader.value), z, high_word_of(draw.dice, token))) continue;
-        }
-        contend(leader, draw, rank, z, ticket_of(draw, ~rank.x));
+        enter_draw(leader, draw, rank, z);
     }
     return leader;
 }

@@ -19,10 +19,11 @@ layout(binding = 6) buffer state_as_uint { uint state[]; };
 layout(binding = 6) buffer state_as_uvec2 { uvec2 state_pairs[]; };
 layout(binding = 6) buffer state_as_uvec4 { uvec4 state_quads[]; };
 layout(binding = 7) buffer scratch_as_uint { uint scratch[]; };
+layout(binding = 7) buffer scratch_as_uvec2 { uvec2 scratch_pairs[]; };
 layout(binding = 7) buffer scratch_as_uvec4 { uvec4 scratch_quads[]; };
 layout(binding = 8) buffer results_as_uint { uint results[]; };
 layout(binding = 9) buffer to_the_host { uint loops_were_cut, always_one, next_is_demanded; };
-layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, turn, first_row, status_at, token_counts_at, chunks, chunk_shift, most_singles, scratch_stride, nans_at, matches_at, parts_at, parts, splits_done; };
+layout(push_constant) uniform Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, turn, first_row, status_at, token_counts_at, chunks, chunk_shift, most_singles, scratch_stride, nans_at, matches_at, parts_at, gathered_at, most_gathered, parts, splits_done; };
 
 #define DEVICE
 #define INOUT(type) inout type
@@ -351,6 +352,8 @@ uint lanes_running_sum(uint value) {
 #define MOST_SPLITS 4u
 #define NO_SPLIT ALL_BITS
 #define POSTPONED 2u  // as SUMMARY_DEFERRED
+#define GATHERING 1u  // stands for a step's place, where the pass has gathered ranks
+#define GATHERED_AT_ONCE 4u
 
 shared uvec2 partials[2u * MOST_SUBGROUPS];
 shared uint record[SHARED_WORDS];
@@ -2090,6 +2093,14 @@ DEVICE void contend(INOUT(Winner) leader, Draw draw, uvec2 rank, float z, Ticket
     leader = better_of(leader, winner_of(value, rank));
 }
 
+// A token contends, unless its noise cannot take it past the leader.
+DEVICE void enter_draw(INOUT(Winner) leader, Draw draw, uvec2 rank, float z) {
+    if (leader.value != 0u && ~rank.x != draw.draft) {
+        if (!may_reach(score_of(leader.value), z, high_word_of(draw.dice, vocab_start + ~rank.x))) return;
+    }
+    contend(leader, draw, rank, z, ticket_of(draw, ~rank.x));
+}
+
 // Radix selection narrows a range of places: what a token is in its cut's order, where the larger one comes first.
 struct Selecting { Span range; uvec2 origin; uint shift; };
 
@@ -2138,6 +2149,12 @@ DEVICE void add_ends(INOUT(Totals) totals, Stage stage, uint asks, uvec2 rank, u
 #endif
     totals.count += run;
     totals.ends = max_each(totals.ends, uvec2(rank.y, ~rank.y));
+}
+
+DEVICE void add_to_totals(INOUT(Totals) totals, Stage stage, uint asks, uvec2 rank) {
+    if ((asks & ASK_MASS) != 0u) add_mass(totals, stage, asks, rank, 1u);
+    else if ((asks & ASK_SPREAD) != 0u) add_spread(totals, stage, rank, 1u);
+    else add_ends(totals, stage, asks, rank, 1u);
 }
 
 // `by_rank` says whether the cut is.
@@ -2367,18 +2384,15 @@ DEVICE Winner draw_ranked(Survivors kept, Draw draw, uint count) {
         if (wide_less(kept.span.first, rank)) continue;
         float z = z_of(kept, rank.y);
         if (z + MOST_NOISE < least) break;
-        if (leader.value != 0u && ~rank.x != draw.draft) {
-            uint token = vocab_start + ~rank.x;
-            if (!may_reach(score_of(leader.value), z, high_word_of(draw.dice, token))) continue;
-        }
-        contend(leader, draw, rank, z, ticket_of(draw, ~rank.x));
+        enter_draw(leader, draw, rank, z);
     }
     return leader;
 }
 
-// A cut by nearness is all that a sorted source leaves to radix selection.
 DEVICE Span places_of(Stage stage, Span span, uint least_nearness) {
     Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(least_nearness, 0u));
+    if (stage.cut.order == BY_RANK) range = span_of(span.first, uvec2(max(span.last.x, ~(vocab - 1u)), span.last.y));
+    if (stage.cut.order == BY_SCORE) range = span_of(uvec2(span.first.y, 0u), uvec2(span.last.y, 0u));
     return range;
 }
 
@@ -2388,6 +2402,10 @@ DEVICE void begin_round(INOUT(Pass) pass, Stage stage) {
     pass.selecting.origin = uvec2(range.first.x | (PACK - 1u), range.first.y);  // so that no pack straddles wide bins
     pass.selecting.shift = max(wide_bit_length(wide_sub(pass.selecting.origin, range.last)), bin_bits) - bin_bits;
     pass.binned = nothing_binned();
+    if (stage.cut.order == BY_RANK) pass.span = range;
+    if (stage.cut.order == BY_SCORE)
+        pass.span = span_of(wide_min(pass.span.first, uvec2(ALL_BITS, range.first.x)), wide_max(pass.span.last, down_to(range.last.x)));
+    if (stage.cut.order == BY_NEARNESS) pass.span.last = wide_max(pass.span.last, down_to(key_within_nearness(stage, range.last.x)));
 }
 
 // A collective, which narrows the range by a factor of the workgroup's size, and to what the pass saw, so 64 bits take at most eight rounds.
@@ -2414,9 +2432,7 @@ DEVICE void visit_sorted(Row row, Stage stage, INOUT(Pass) pass, uint count) {
         uvec2 rank = ranked(i);
         if (wide_less(rank, pass.span.last)) break;
         if (wide_less(pass.span.first, rank)) continue;
-        if ((pass.asks & ASK_MASS) != 0u) add_mass(pass.totals, stage, pass.asks, rank, 1u);
-        else if ((pass.asks & ASK_SPREAD) != 0u) add_spread(pass.totals, stage, rank, 1u);
-        else add_ends(pass.totals, stage, pass.asks, rank, 1u);
+        add_to_totals(pass.totals, stage, pass.asks, rank);
     }
 }
 
@@ -2460,6 +2476,11 @@ DEVICE void request_pass(Stage stage, uint asks) {
 
 DEVICE uint part_quad(uint split, uint part) { return scratch_at() + parts_at + (split * parts + part) * PART_WORDS >> 2; }
 
+// A pass that gathers has no parts. In their place are the number of ranks so far, and the key that these must reach.
+DEVICE uint tally_word(uint split) { return part_quad(split, 0u) << 2; }
+
+DEVICE uint gathered_pair(uint slot) { return (scratch_at() + gathered_at >> 1) + slot; }
+
 // Thread i takes part i, as if it had visited those tokens.
 DEVICE void load_parts(INOUT(Pass) pass, uint split) {
     if (thread_id() >= parts) return;
@@ -2473,17 +2494,123 @@ DEVICE void load_parts(INOUT(Pass) pass, uint split) {
     pass.totals.ends = uvec2(third.z, third.w);
 }
 
+// They are all the tokens that reach `bound`.
+struct Gathered { uint count; uint bound; };
+
+// None, unless one of the `split_steps` gathered them and all found room.
+DEVICE Gathered gathered_by(uint split_steps) {
+    uint split = split_of(split_steps, GATHERING);
+    uvec2 tally = split != NO_SPLIT ? scratch_pairs[tally_word(split) >> 1] : WIDE_MOST;
+    Gathered gathered;
+    gathered.count = tally.x;
+    gathered.bound = either(tally.x <= most_gathered, tally.y, NO_BOUND);
+    return gathered;
+}
+
+// Neighbouring ranks, and a bit for each that a span holds.
+struct Handful { uvec2 rank[GATHERED_AT_ONCE]; uint members; };
+
+DEVICE Handful read_handful(Gathered gathered, Span span, uint first) {
+    Handful handful;
+    handful.members = 0u;
+    uvec4 quad0 = scratch_quads[gathered_pair(first + 0u) >> 1];
+    handful.rank[0] = uvec2(quad0.x, quad0.y);
+    handful.rank[1] = uvec2(quad0.z, quad0.w);
+    uvec4 quad2 = scratch_quads[gathered_pair(first + 2u) >> 1];
+    handful.rank[2] = uvec2(quad2.x, quad2.y);
+    handful.rank[3] = uvec2(quad2.z, quad2.w);
+    UNROLL for (uint i = 0u; i < GATHERED_AT_ONCE; i++) handful.members |= uint(holds(span, handful.rank[i])) << i;
+    handful.members &= (1u << min(gathered.count - first, GATHERED_AT_ONCE)) - 1u;
+    return handful;
+}
+
+DEVICE uvec2 first_member(Handful handful) {
+    uvec2 rank = WIDE_ZERO;
+    uint lowest = handful.members & 0u - handful.members;
+    UNROLL for (uint i = 0u; i < GATHERED_AT_ONCE; i++) rank = either_wide(lowest == 1u << i, handful.rank[i], rank);
+    return rank;
+}
+
+// This thread's share of the totals or the draw.
+DEVICE void visit_gathered(Row row, Gathered gathered, Stage stage, INOUT(Pass) pass) {
+    Draw draw = draw_of(row, pass.inverse_total);
+    if (pass.asks == DRAWS) for (uint first = GATHERED_AT_ONCE * thread_id(); first < gathered.count; first += GATHERED_AT_ONCE * WORKGROUP_SIZE) {
+        Handful handful = read_handful(gathered, pass.span, first);
+        ROLLED for (; handful.members != 0u; handful.members &= handful.members - 1u) {
+            uvec2 rank = first_member(handful);
+            enter_draw(pass.leader, draw, rank, z_of(stage.kept, rank.y));
+        }
+    }
+    else for (uint first = GATHERED_AT_ONCE * thread_id(); first < gathered.count; first += GATHERED_AT_ONCE * WORKGROUP_SIZE) {
+        Handful handful = read_handful(gathered, pass.span, first);
+        ROLLED for (; handful.members != 0u; handful.members &= handful.members - 1u) {
+            uvec2 rank = first_member(handful);
+            add_to_totals(pass.totals, stage, pass.asks, rank);
+        }
+    }
+}
+
+// What add_to_bins does for a count by score, such as top-k's, without its branches.
+DEVICE void count_by_score(Gathered gathered, INOUT(Pass) pass) {
+    uint most = 0u, least = ALL_BITS;
+    ROLLED for (uint first = GATHERED_AT_ONCE * thread_id(); first < gathered.count; first += GATHERED_AT_ONCE * WORKGROUP_SIZE) {
+        Handful handful = read_handful(gathered, pass.span, first);
+        UNROLL for (uint i = 0u; i < GATHERED_AT_ONCE; i++) {
+            uint key = handful.rank[i].y, member = handful.members & 1u << i;
+            most = max(most, either_if_any(member, key, 0u));
+            least = min(least, either_if_any(member, key, ALL_BITS));
+            if (member != 0u) atomicAdd(histogram[pass.selecting.origin.x - key >> pass.selecting.shift], 1u);
+        }
+    }
+    pass.binned.seen = span_of(uvec2(most, 0u), uvec2(least, 0u));
+}
+
+DEVICE void bin_gathered(Gathered gathered, Stage stage, INOUT(Pass) pass) {
+    ROLLED for (uint first = GATHERED_AT_ONCE * thread_id(); first < gathered.count; first += GATHERED_AT_ONCE * WORKGROUP_SIZE) {
+        Handful handful = read_handful(gathered, pass.span, first);
+        ROLLED for (; handful.members != 0u; handful.members &= handful.members - 1u) {
+            uvec2 rank = first_member(handful);
+            add_to_bins(pass, stage, stage.cut.order == BY_RANK, rank, 1u);
+        }
+    }
+}
+
+// A collective: the place at which the stage's cut ends, or zeros if that is not among them.
+DEVICE uvec2 cut_gathered(Gathered gathered, Stage stage, Pass pass) {
+    pass.span.last = wide_max(pass.span.last, down_to(gathered.bound));
+    pass.selecting.range = places_of(stage, pass.span, SIGN);
+    bool again = true;
+    ROLLED while (again) {
+        begin_round(pass, stage);
+        if (stage.cut.order == BY_SCORE && stage.cut.weight == ASK_COUNT) count_by_score(gathered, pass);
+        else bin_gathered(gathered, stage, pass);
+        end_round(pass, stage.cut);
+        again = wide_less(pass.selecting.range.last, pass.selecting.range.first);
+    }
+    return pass.selecting.range.last;
+}
+
 // The `count` candidates are all the tokens that reach `bound`. `own_maximum` is of this thread's chunks.
-struct Source { uint count; uint bound; uint best; uint own_maximum; Listing listing; uint split_steps; bool postponed; };
+struct Source { uint count; uint bound; uint best; uint own_maximum; Listing listing; Gathered gathered; uint split_steps; bool postponed; };
 
 DEVICE bool covers(Source source, Span span) { return source.bound <= span.last.y; }
 
-// Gathers the span's tokens, or only the `wanted` first of them unless that is 0. False if they are too many.
-DEVICE bool gather_more(Row row, INOUT(Source) source, Stage stage, Span span, uint wanted, uint most_packs) {
+DEVICE ChunkWords maxima_of(Row row, Source source) {
     ChunkWords maxima = start_loading(scratch_at() + MAXIMA_AT, chunks + count_singles(row));
     maxima.most = source.own_maximum;
+    return maxima;
+}
+
+// The key at which the span ends; or, unless `wanted` is 0, any higher one that so many chunks reach.
+DEVICE uint bound_within(ChunkWords maxima, Stage stage, Span span, uint wanted) {
     uint bound = wanted != 0u ? bound_for_count(maxima, stage.kept.best, wanted) : LOWEST_KEY;
-    source.bound = min(max(bound, span.last.y), stage.kept.best);
+    return min(max(bound, span.last.y), stage.kept.best);
+}
+
+// Gathers the tokens down to that key. False if they are too many.
+DEVICE bool gather_more(Row row, INOUT(Source) source, Stage stage, Span span, uint wanted, uint most_packs) {
+    ChunkWords maxima = maxima_of(row, source);
+    source.bound = bound_within(maxima, stage, span, wanted);
     source.count = gather_candidates(row, maxima, source.listing, source.best, source.bound, most_packs);
     return source.count != 0u;
 }
@@ -2522,11 +2649,40 @@ DEVICE void postpone(INOUT(Source) source, Stage stage, uint asks, uint at, bool
     if (thread_id() == 0u) request_pass(stage, either(long_one, asks, 0u));
 }
 
+// Whether a pass that the candidates do not cover takes ranks from scratch: they cover it, or it is a cut at a large count.
+DEVICE bool takes_gathered(Source source, Stage stage, Pass pass) {
+    if (GATHERED == 0 || covers(source, pass.span)) return false;
+    bool counts = pass.asks == ASK_CUT && stage.cut.weight == ASK_COUNT && stage.cut.order != BY_NEARNESS;
+    bool is_large = stage.cut.target.x > CAPACITY * 3u / 4u && stage.cut.target.x <= most_gathered;
+    bool may_request = has_option(OPTION_SPLIT_FOLLOWS) && split_of(source.split_steps, GATHERING) == NO_SPLIT;
+    return source.gathered.bound <= pass.span.last.y || (counts && is_large && (may_request || source.gathered.bound != NO_BOUND));
+}
+
+// Finds a cut among the gathered ranks. If there are none yet, `long_pass` is to gather them, down to a guess. False if the
+// cut stays open.
+DEVICE bool cut_or_request(Row row, INOUT(Source) source, INOUT(Stage) stage, Pass pass, uint step) {
+    if (source.gathered.bound != NO_BOUND) {
+        uvec2 place = cut_gathered(source.gathered, stage, pass);
+        propose(stage, step, place);
+        return !wide_equal(place, WIDE_ZERO) || source.gathered.bound <= pass.span.last.y;
+    }
+    uint bound = bound_within(maxima_of(row, source), stage, pass.span, chunks_holding(stage.cut.target.x));
+    if (thread_id() == 0u) scratch_pairs[tally_word(splits_done) >> 1] = uvec2(0u, bound);
+    postpone(source, stage, ASK_CUT, GATHERING, true);
+    return false;
+}
+
 DEVICE Winner answer(Row row, INOUT(Source) source, INOUT(Stage) stage, uint step, uint at) {
     Pass pass = begin_pass(stage, step, total_weight(stage.totals));
     uint split = split_of(source.split_steps, at);
     if (split != NO_SPLIT) {
         load_parts(pass, split);
+    } else if (takes_gathered(source, stage, pass)) {
+        if (pass.asks == ASK_CUT) {
+            if (!cut_or_request(row, source, stage, pass, step)) stage.kept.best = 0u;
+            return pass.leader;
+        }
+        visit_gathered(row, source.gathered, stage, pass);
     } else {
         bool may_split = has_option(OPTION_SPLIT_FOLLOWS) && can_split(stage, pass.asks);
         bool is_whole = may_split && pass.span.last.y == LOWEST_KEY;
@@ -2610,6 +2766,7 @@ DEVICE void draw_row() {
     source.bound = NO_BOUND;
     source.best = prepared.best;
     source.own_maximum = prepared.maxima.most;
+    source.gathered = gathered_by(GATHERED != 0 ? source.split_steps : 0u);
     source.postponed = false;
 
     Stage stage = first_stage(everything_from(is_drawing(row) ? prepared.best : 0u));

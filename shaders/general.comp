@@ -1390,11 +1390,13 @@ DEVICE Sweep sweep_of_list(Listing listing, uint maxima, uint chunk_count, bool 
     return sweep;
 }
 
+DEVICE uint pack_count() { return (vocab + PACK - 1u) / PACK; }
+
 // Widens a sweep to the whole row, unless the list covers the span.
 DEVICE Sweep covering(Sweep sweep, Listing listing, Span span) {
     if (listing.bound <= span.last.y) return sweep;
     sweep.listed = sweep.has_singles = false;
-    sweep.end = (vocab + PACK - 1u) / PACK;
+    sweep.end = pack_count();
     if (span.first.y == span.last.y) {  // ties lie in the order of their columns
         sweep.begin = ~span.first.x / PACK;
         sweep.end = min(sweep.end, ~span.last.x / PACK + 1u);
@@ -2248,7 +2250,6 @@ DEVICE void bin_members(Stage stage, INOUT(Pass) pass, Pack pack, uint members, 
     }
 }
 
-// A cut by nearness is all that a sorted source leaves to radix selection.
 DEVICE Span places_of(Stage stage, Span span, uint least_nearness) {
     Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(least_nearness, 0u));
     if (stage.cut.order == BY_RANK) range = span_of(span.first, uvec2(max(span.last.x, ~(vocab - 1u)), span.last.y));
@@ -2312,35 +2313,6 @@ DEVICE uint bound_for_cut(Source source, Stage stage) {
     return !crossing.found ? LOWEST_KEY : crossing.bin == 0u && !guesses ? stage.kept.best : bound_below(stage.kept.best, crossing.bin);
 }
 
-DEVICE uint gathered_pair(uint slot) { return (scratch_at() + gathered_at >> 1) + slot; }
-
-DEVICE bool has_gathered(Source source, Span span) {
-    return WHOLE_ROWS != 0 && !wide_less(source.gathered.first, span.first) && !wide_less(span.last, source.gathered.last);
-}
-
-// A collective. If the tokens are too many, nothing is gathered, and each thread stops when it finds no room.
-DEVICE void gather_ranks(Row row, INOUT(Source) source, Sweep packs, Span span) {
-    uint end = 0u;
-    ROLLED for (uint item = packs.begin + thread_id(); item < packs.end && end <= most_gathered; item += WORKGROUP_SIZE) {
-        Pack pack = read_pack(row, packs, item);
-        uint members = members_of(pack, span);
-        if (members != 0u) end = claim(1u, bit_count(members)) - source.listing.claimed.y + bit_count(members);
-        ROLLED for (members = either(end <= most_gathered, members, 0u); members != 0u; members &= members - 1u)
-            scratch_pairs[gathered_pair(end - bit_count(members))] = rank_in(pack, lowest_bit(members));
-    }
-    buffer_barrier();
-    source.gathered_count = count_candidates(source.listing);
-    source.gathered = source.gathered_count <= most_gathered ? span : no_ranks();
-}
-
-// Makes a gathered token the first of a pack, and returns the pack's members.
-DEVICE uint read_gathered(INOUT(Pack) pack, Span span, uint slot) {
-    uvec2 rank = scratch_pairs[gathered_pair(slot)];
-    pack.column = ~rank.x;
-    UNROLL for (uint i = 0u; i < PACK; i++) pack.scores.bits[i] = floatBitsToUint(score_of(rank.y));
-    return uint(holds(span, rank));
-}
-
 // `steps` has a byte for each pass that was split: the place of its step in the record.
 DEVICE uint split_of(uint steps, uint at) {
     uint split = NO_SPLIT;
@@ -2349,6 +2321,14 @@ DEVICE uint split_of(uint steps, uint at) {
 }
 
 DEVICE uint part_quad(uint split, uint part) { return scratch_at() + parts_at + (split * parts + part) * PART_WORDS >> 2; }
+
+DEVICE uint gathered_pair(uint slot) { return (scratch_at() + gathered_at >> 1) + slot; }
+
+// The ranks of a pack's members take the slots ahead of `end`, unless that lies past the room for them.
+DEVICE void store_gathered(Pack pack, uint members, uint end) {
+    ROLLED for (members = either(end <= most_gathered, members, 0u); members != 0u; members &= members - 1u)
+        scratch_pairs[gathered_pair(end - bit_count(members))] = rank_in(pack, lowest_bit(members));
+}
 
 // Thread i takes part i, as if it had visited those tokens.
 DEVICE void load_parts(INOUT(Pass) pass, uint split) {
@@ -2361,6 +2341,32 @@ DEVICE void load_parts(INOUT(Pass) pass, uint split) {
     pass.totals.depth = uvec2(second.z, second.w);
     pass.totals.squares = uvec2(third.x, third.y);
     pass.totals.ends = uvec2(third.z, third.w);
+}
+
+DEVICE bool has_gathered(Source source, Span span) {
+    return WHOLE_ROWS != 0 && !wide_less(source.gathered.first, span.first) && !wide_less(span.last, source.gathered.last);
+}
+
+// A collective. If the tokens are too many, nothing is gathered, and each thread stops when it finds no room.
+DEVICE void gather_ranks(Row row, INOUT(Source) source, Sweep packs, Span span) {
+    uint end = 0u;
+    ROLLED for (uint item = packs.begin + thread_id(); item < packs.end && end <= most_gathered; item += WORKGROUP_SIZE) {
+        Pack pack = read_pack(row, packs, item);
+        uint members = members_of(pack, span);
+        if (members != 0u) end = claim(1u, bit_count(members)) - source.listing.claimed.y + bit_count(members);
+        store_gathered(pack, members, end);
+    }
+    buffer_barrier();
+    source.gathered_count = count_candidates(source.listing);
+    source.gathered = source.gathered_count <= most_gathered ? span : no_ranks();
+}
+
+// Makes a gathered token the first of a pack, and returns the pack's members.
+DEVICE uint read_gathered(INOUT(Pack) pack, Span span, uint slot) {
+    uvec2 rank = scratch_pairs[gathered_pair(slot)];
+    pack.column = ~rank.x;
+    UNROLL for (uint i = 0u; i < PACK; i++) pack.scores.bits[i] = floatBitsToUint(score_of(rank.y));
+    return uint(holds(span, rank));
 }
 
 // Whether a pack of equal scores may come as one visit.

@@ -1289,11 +1289,13 @@ DEVICE Sweep sweep_of_list(Listing listing, uint maxima, uint chunk_count, bool 
     return sweep;
 }
 
+DEVICE uint pack_count() { return (vocab + PACK - 1u) / PACK; }
+
 // Widens a sweep to the whole row, unless the list covers the span.
 DEVICE Sweep covering(Sweep sweep, Listing listing, Span span) {
     if (listing.bound <= span.last.y) return sweep;
     sweep.listed = sweep.has_singles = false;
-    sweep.end = (vocab + PACK - 1u) / PACK;
+    sweep.end = pack_count();
     if (span.first.y == span.last.y) {  // ties lie in the order of their columns
         sweep.begin = ~span.first.x / PACK;
         sweep.end = min(sweep.end, ~span.last.x / PACK + 1u);
@@ -1607,7 +1609,6 @@ DEVICE Sweep plan_sweep(INOUT(Source) source, Span span) {
     return covering(sweep_of_list(source.listing, source.maxima, source.chunk_count, source.raw), source.listing, span);
 }
 
-// A cut by nearness is all that a sorted source leaves to radix selection.
 DEVICE Span places_of(Stage stage, Span span, uint least_nearness) {
     Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(least_nearness, 0u));
     if (stage.cut.order == BY_RANK) range = span_of(span.first, uvec2(max(span.last.x, ~(vocab - 1u)), span.last.y));

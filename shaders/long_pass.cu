@@ -241,7 +241,7 @@ struct TableView {
     }
 };
 
-struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, turn, chunks, scratch_stride, matches_at, parts_at, parts, splits_done; };
+struct Scalars { uint vocab, vocab_start, positions, options, blocks_at, logits_at, logits_stride, unconditional_at, unconditional_stride, mask_at, mask_stride, tokens_at, tokens_stride, draft_probs_at, draft_probs_stride, turn, chunks, scratch_stride, matches_at, parts_at, gathered_at, most_gathered, parts, splits_done; };
 
 struct Shared {
     uvec2 partials[2u * MOST_SUBGROUPS];
@@ -1057,6 +1057,8 @@ DEVICE Survivors summarised_survivors() {
 
 DEVICE float summarised_total() { return uintBitsToFloat(summary(SUMMARY_TOTAL)); }
 
+DEVICE uint pack_count() { return (vocab + PACK - 1u) / PACK; }
+
 struct Pack { uint column; Values scores; };
 
 DEVICE uvec2 rank_in(Pack pack, uint i) { return rank_of(key_of_order(order_of(pick(pack.scores, i))), pack.column + i); }
@@ -1526,6 +1528,17 @@ DEVICE void add_pack(INOUT(Totals) totals, Stage stage, uint asks, Pack pack, ui
 
 DEVICE uint part_quad(uint split, uint part) { return scratch_at() + parts_at + (split * parts + part) * PART_WORDS >> 2; }
 
+// A pass that gathers has no parts. In their place are the number of ranks so far, and the key that these must reach.
+DEVICE uint tally_word(uint split) { return part_quad(split, 0u) << 2; }
+
+DEVICE uint gathered_pair(uint slot) { return (scratch_at() + gathered_at >> 1) + slot; }
+
+// The ranks of a pack's members take the slots ahead of `end`, unless that lies past the room for them.
+DEVICE void store_gathered(Pack pack, uint members, uint end) {
+    ROLLED for (members = either(end <= most_gathered, members, 0u); members != 0u; members &= members - 1u)
+        scratch_pairs[gathered_pair(end - bit_count(members))] = rank_in(pack, lowest_bit(members));
+}
+
 // By one thread, once the workgroup has added up or compared its own.
 DEVICE void store_part(Totals totals, Winner leader) {
     uint at = part_quad(splits_done, group_x());
@@ -1533,8 +1546,6 @@ DEVICE void store_part(Totals totals, Winner leader) {
     scratch_quads[at + 1u] = uvec4(totals.mass.x, totals.mass.y, totals.depth.x, totals.depth.y);
     scratch_quads[at + 2u] = uvec4(totals.squares.x, totals.squares.y, totals.ends.x, totals.ends.y);
 }
-
-DEVICE uint pack_count() { return (vocab + PACK - 1u) / PACK; }
 
 DEVICE Pack pack_at(Row row, uint index) {
     Pack pack;
@@ -1565,12 +1576,28 @@ DEVICE void take_draw(Row row, Stage stage, INOUT(Pass) pass) {
     }
 }
 
+// A collective of a subgroup, which claims room for all its lanes at once. Ranks that find none are only counted.
+DEVICE void take_ranks(Row row) {
+    uint tally = tally_word(splits_done), bound = scratch[tally + 1u];
+    ROLLED for (uint first = group_x() * WORKGROUP_SIZE; first < pack_count(); first += parts * WORKGROUP_SIZE) {
+        Pack pack = pack_at(row, min(first + thread_id(), pack_count() - 1u));
+        uint members = either(first + thread_id() < pack_count(), members_between(pack, INFINITE_KEY, bound), 0u);
+        uint through = lanes_running_sum(bit_count(members)), claimed = 0u;
+        if (lane_id() == subgroup_width() - 1u && through != 0u) claimed = atomicAdd(scratch[tally], through);
+        store_gathered(pack, members, lanes_max(claimed) + through);
+    }
+}
+
 DEVICE void run() {
     release_next();  // the kernel before this one has awaited prepare
     Row row = open_row();
     Stage stage = first_stage(summarised_survivors());
     uint asks = summary(SUMMARY_ASKS);
     if (summary(SUMMARY_DEFERRED) != POSTPONED || asks == 0u || !is_in_turn()) return;
+    if (asks == ASK_CUT) {
+        take_ranks(row);
+        return;
+    }
     Pass pass = begin_pass(stage, asks, summarised_total());
     if (asks == DRAWS) take_draw(row, stage, pass); else take_totals(row, stage, pass);
     end_pass(pass, stage);

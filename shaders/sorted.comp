@@ -1404,6 +1404,14 @@ DEVICE void contend(INOUT(Winner) leader, Draw draw, uvec2 rank, float z, Ticket
     leader = better_of(leader, winner_of(value, rank));
 }
 
+// A token contends, unless its noise cannot take it past the leader.
+DEVICE void enter_draw(INOUT(Winner) leader, Draw draw, uvec2 rank, float z) {
+    if (leader.value != 0u && ~rank.x != draw.draft) {
+        if (!may_reach(score_of(leader.value), z, high_word_of(draw.dice, vocab_start + ~rank.x))) return;
+    }
+    contend(leader, draw, rank, z, ticket_of(draw, ~rank.x));
+}
+
 // Radix selection narrows a range of places: what a token is in its cut's order, where the larger one comes first.
 struct Selecting { Span range; uvec2 origin; uint shift; };
 
@@ -1452,6 +1460,12 @@ DEVICE void add_ends(INOUT(Totals) totals, Stage stage, uint asks, uvec2 rank, u
 #endif
     totals.count += run;
     totals.ends = max_each(totals.ends, uvec2(rank.y, ~rank.y));
+}
+
+DEVICE void add_to_totals(INOUT(Totals) totals, Stage stage, uint asks, uvec2 rank) {
+    if ((asks & ASK_MASS) != 0u) add_mass(totals, stage, asks, rank, 1u);
+    else if ((asks & ASK_SPREAD) != 0u) add_spread(totals, stage, rank, 1u);
+    else add_ends(totals, stage, asks, rank, 1u);
 }
 
 // `by_rank` says whether the cut is.
@@ -1695,18 +1709,15 @@ DEVICE Winner draw_ranked(Survivors kept, Draw draw, uint count) {
         if (wide_less(kept.span.first, rank)) continue;
         float z = z_of(kept, rank.y);
         if (z + MOST_NOISE < least) break;
-        if (leader.value != 0u && ~rank.x != draw.draft) {
-            uint token = vocab_start + ~rank.x;
-            if (!may_reach(score_of(leader.value), z, high_word_of(draw.dice, token))) continue;
-        }
-        contend(leader, draw, rank, z, ticket_of(draw, ~rank.x));
+        enter_draw(leader, draw, rank, z);
     }
     return leader;
 }
 
-// A cut by nearness is all that a sorted source leaves to radix selection.
 DEVICE Span places_of(Stage stage, Span span, uint least_nearness) {
     Span range = span_of(uvec2(ALL_BITS, 0u), uvec2(least_nearness, 0u));
+    if (stage.cut.order == BY_RANK) range = span_of(span.first, uvec2(max(span.last.x, ~(vocab - 1u)), span.last.y));
+    if (stage.cut.order == BY_SCORE) range = span_of(uvec2(span.first.y, 0u), uvec2(span.last.y, 0u));
     return range;
 }
 
@@ -1716,6 +1727,10 @@ DEVICE void begin_round(INOUT(Pass) pass, Stage stage) {
     pass.selecting.origin = uvec2(range.first.x | (PACK - 1u), range.first.y);  // so that no pack straddles wide bins
     pass.selecting.shift = max(wide_bit_length(wide_sub(pass.selecting.origin, range.last)), bin_bits) - bin_bits;
     pass.binned = nothing_binned();
+    if (stage.cut.order == BY_RANK) pass.span = range;
+    if (stage.cut.order == BY_SCORE)
+        pass.span = span_of(wide_min(pass.span.first, uvec2(ALL_BITS, range.first.x)), wide_max(pass.span.last, down_to(range.last.x)));
+    if (stage.cut.order == BY_NEARNESS) pass.span.last = wide_max(pass.span.last, down_to(key_within_nearness(stage, range.last.x)));
 }
 
 // A collective, which narrows the range by a factor of the workgroup's size, and to what the pass saw, so 64 bits take at most eight rounds.
@@ -1742,9 +1757,7 @@ DEVICE void visit_sorted(Row row, Stage stage, INOUT(Pass) pass, uint count) {
         uvec2 rank = ranked(i);
         if (wide_less(rank, pass.span.last)) break;
         if (wide_less(pass.span.first, rank)) continue;
-        if ((pass.asks & ASK_MASS) != 0u) add_mass(pass.totals, stage, pass.asks, rank, 1u);
-        else if ((pass.asks & ASK_SPREAD) != 0u) add_spread(pass.totals, stage, rank, 1u);
-        else add_ends(pass.totals, stage, pass.asks, rank, 1u);
+        add_to_totals(pass.totals, stage, pass.asks, rank);
     }
 }
 

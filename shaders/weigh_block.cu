@@ -1105,11 +1105,13 @@ DEVICE Sweep sweep_of_list(Listing listing, uint maxima, uint chunk_count, bool 
     return sweep;
 }
 
+DEVICE uint pack_count() { return (vocab + PACK - 1u) / PACK; }
+
 // Widens a sweep to the whole row, unless the list covers the span.
 DEVICE Sweep covering(Sweep sweep, Listing listing, Span span) {
     if (listing.bound <= span.last.y) return sweep;
     sweep.listed = sweep.has_singles = false;
-    sweep.end = (vocab + PACK - 1u) / PACK;
+    sweep.end = pack_count();
     if (span.first.y == span.last.y) {  // ties lie in the order of their columns
         sweep.begin = ~span.first.x / PACK;
         sweep.end = min(sweep.end, ~span.last.x / PACK + 1u);

@@ -24,6 +24,7 @@ _SPLITTING_GROUPS = 2048  # in one launch: two waves on a large GPU
 _MOST_FRUGAL_PARTS = 32
 _MOST_TURNS = 64  # of a thread in a split pass
 _FEWEST_GATHERED = 2048
+_GUESSABLE_SHARE = 10  # the chunks' maxima tell where a top-k ends, up to one token in this many
 _MOST_SINGLES = 1 << 14
 _SPARE_SINGLES = 512  # for biases and stop tokens
 _SCORING_ALONE = ("prepare", "sort_tiles", "logprobs", "kept")  # only rules or a race show them the history
@@ -52,9 +53,12 @@ class DrawPlan:
         self._imposes = scores or call.action == Action.VERIFY_BLOCK
         self._tests_drafts = "draft_probs" in call.inputs and not self._imposes
         self._measures = scores or call.keeps
+        self._rare_stages = bool(needs.rare - AMENDING)
         overflows = min(needs.candidates, size) > planner.variants.most_candidates * 3 // 4
-        self._sort = self._sorts(rows, overflows, frugal)
-        self._expects_general = overflows and not self._sort
+        may_gather = size // PACK > LONG_PASS and not (frugal or scores)
+        self._gathers = overflows and may_gather and self._suits_gathering()
+        self._sort = self._sorts(rows, overflows and not self._gathers, frugal)
+        self._expects_general = overflows and not (self._sort or self._gathers)
         self._wants_total = call.expansion == Expansion.PROBS or self._tests_drafts or self._imposes
         self._rereads = bool(call.expansion or self._measures)
         self._race = Route.RACE in needs.routes and not (self._sort or self._wants_total or self._rereads)
@@ -70,7 +74,6 @@ class DrawPlan:
         )
         shift = self._chunk_shift(draws)
         plain = not (self._rules or self._raw or self._race or self._sort)
-        long = self._whole_rows and size // PACK > LONG_PASS
         self._contents = scratch.Contents(
             chunk_shift=shift,
             most_singles=round_up(singles, PREPARE_WORKGROUP)
@@ -86,13 +89,18 @@ class DrawPlan:
             tree=self._tree,
             splits=splits,
             parts=self._parts(draws, frugal) if splits else 0,
-            most_gathered=self._most_gathered() if long and not (frugal or scores) else 0,
+            most_gathered=self._most_gathered() if self._whole_rows and may_gather else 0,
         )
         self._scratch = scratch.lay_out(size, self._contents)
         self.row_words = self._scratch["scratch_stride"] * call.positions  # of scratch, per sequence
 
+    def _suits_gathering(self) -> bool:
+        """No variant of `chain` has both: the code for gathered ranks would slow the rare stages."""
+        guessable = self._needs.candidates * _GUESSABLE_SHARE <= self._planner.vocabulary.size
+        return guessable and not self._rare_stages
+
     def _sorts(self, rows: Rows, overflows: bool, frugal: bool) -> bool:
-        """Sorting a few rows beats selecting more candidates than fit in shared memory."""
+        """For a few rows, sorting beats the general kernel's selection."""
         planner = self._planner
         if planner.plan != "auto":
             return planner.plan == "sort"
@@ -104,7 +112,7 @@ class DrawPlan:
             return 0
         chains = (each for each in self._needs.long_passes if not (each.route == Route.RACE and self._race))
         wanted = max((each.with_total if self._wants_total else each.usually for each in chains), default=0)
-        return min(wanted, MOST_SPLITS)
+        return min(wanted + self._gathers, MOST_SPLITS)
 
     def _parts(self, draws: int, frugal: bool) -> int:
         """How many workgroups split a row's long passes. Each part is read by one thread."""
@@ -141,8 +149,9 @@ class DrawPlan:
             "DRAFT_PROBS": self._tests_drafts,
             "PATHS": self._tree or self._depths,
             "MANY": Route.MANY in needs.routes,
-            "RARE_STAGES": needs.rare - AMENDING,
+            "RARE_STAGES": self._rare_stages,
             "WHOLE_ROWS": self._whole_rows,
+            "GATHERED": self._gathers,
             "RACE": self._race,
             "RAW_SUMS": self._raw,
             ONE_TYPE[inputs["logits"].dtype]: True,
@@ -179,7 +188,7 @@ class DrawPlan:
         others = self._needs.routes - {Route.RACE} if self._race else self._needs.routes
         if self._race and not others:
             return ["race"]
-        usual = others <= BOUNDED and self._planner.variants.has("bounded", features)
+        usual = others <= BOUNDED and not self._gathers and self._planner.variants.has("bounded", features)
         return ["race"] * self._race + ["bounded" if usual else "chain"]
 
     def launches(self, first_row: int, rows: int, placements: Mapping[str, int]) -> list[Launch]:

@@ -56,6 +56,7 @@ FEATURES = (
     "MANY",  # more than a few candidates
     "RARE_STAGES",  # users' own, XTC with protected ids, and those with a running value
     "PATHS",  # a draw's place in the grid does not tell its history: trees, and scoring
+    "GATHERED",  # a top-k too large for the candidates has its tokens gathered in scratch
     "WHOLE_ROWS",  # the rows that reach the general kernel will need long passes
     "RACE",
     "RAW_SUMS",  # for raw logprobs

@@ -19,6 +19,7 @@ MAXIMA_AT = 32  # each chunk's best key; then a race's bounds and masses, or the
 MATCHES_HEAD = 4  # words between the matches' bitmap and their table
 SURVEY_HEAD = 4  # words ahead of a survey's ranks
 PART_WORDS = 12  # one workgroup's share of a split pass
+GATHERED_AT_ONCE = 4  # ranks that a thread reads from scratch
 MOST_SPLITS = 4  # of one row's passes
 LONG_PASS = 2048  # packs; rather than read more, chain splits a pass, and general gathers a cut's tokens
 
@@ -91,7 +92,7 @@ def lay_out(vocab_size: int, contents: Contents) -> dict[str, int]:
         "sorted_at": 2 * contents.sorted_ranks,
         "merged_at": 2 * contents.sorted_ranks,
         "parts_at": contents.splits * contents.parts * PART_WORDS,
-        "gathered_at": 2 * contents.most_gathered,
+        "gathered_at": 2 * round_up(contents.most_gathered, GATHERED_AT_ONCE),
     }
     each = 5 if contents.pack_maxima else 3 if contents.race else 2 if contents.sorted_ranks else 1
     scalars = {"chunks": chunks, "chunk_shift": contents.chunk_shift, "most_singles": contents.most_singles}

@@ -46,6 +46,16 @@ def _rare_stages(trial: Trial) -> None:
             trial.sample(logits, [params] * 2, position=[0, 1])
 
 
+def _large_top_k(trial: Trial) -> None:
+    """Its tokens are gathered in scratch, unless so many tie that they find no room."""
+    width = 20_011
+    logits = np.vstack(
+        [inputs.peaked(33, 1, width), inputs.bell(34, 1, width), inputs.levels(35, 1, width, 2)]
+    )
+    for params in seeded(({**a, **b} for a, b in product([{}, *_FILTERS[2:]], _RULES[:2])), top_k=1800):
+        trial.sample(logits, [params] * 3)
+
+
 def _trees(trial: Trial) -> None:
     logits, sampler = inputs.peaked(32, 3, WIDTH)[None], trial.sampler(WIDTH)
     drafts = np.argsort(-logits[:, 0], kind="stable")[:, :2]
@@ -58,4 +68,5 @@ CASES: dict[str, Case] = {
     "ties": _ties,
     "trees": _trees,
     "rare-stages": _rare_stages,
+    "large-top-k": _large_top_k,
 }

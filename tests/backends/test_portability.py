@@ -189,6 +189,7 @@ def visit_speculation_and_scoring(options, vocab_size):
     given = logits[0], [10, 10, 3], params
     assert bits_of(gs.score(*given, **options)) == bits_of(gs.score(*given, **CPU))
     chains = [{"eta_cutoff": 1e-3}, {"typical_p": 0.6}, {"typical_p": 0.99}, {"dynatemp_range": 0.5}]
+    chains.append({"top_k": 1801, "top_p": 0.9})
     wide = random_logits(0, len(chains), 20_011)
     split = [gs.SamplingParams(seed=0, **settings) for settings in chains]
     assert_same(gs.sample(wide, split, **options), gs.sample(wide, split, **CPU))

@@ -29,6 +29,7 @@ def assert_agrees(backend, logits, **settings):
         ({"dynatemp_range": 0.5}, 2),
         ({"top_k": 50, "typical_p": 0.9}, 0),
         ({"top_p": 0.9}, 0),
+        ({"top_k": 2000, "top_p": 0.9}, 1),
         ({"top_k": 5000, "top_p": 0.9}, 0),
     ],
 )
@@ -55,6 +56,10 @@ SLOW_CHAINS = [
     {"top_p": 0.9, "min_keep": 2},
     {"top_k": 50, "typical_p": 0.9},
     {"top_k": 1000, "typical_p": 0.9},
+    {"top_k": 1600},
+    {"top_k": 4900, "top_p": 0.95},
+    {"top_k": 4000, "temperature": 3, "typical_p": 0.99},
+    {"top_k": 3000, "dynatemp_range": 0.5, "top_p": 0.9},
 ]
 
 
@@ -156,13 +161,45 @@ def test_the_heavy_tokens_may_share_a_chunk(gpu_backend, settings):
     assert_agrees(gpu_backend, logits, **settings)
 
 
-@pytest.mark.parametrize("ties", [4199, 4200, 4201, 9000])
-def test_the_gathered_tokens_may_fill_their_room(gpu_backend, ties):
+@pytest.mark.parametrize("top_k", [1999, 2100], ids=["chain", "general"])
+@pytest.mark.parametrize("excess", [-1, 0, 1, 4800])
+def test_the_gathered_tokens_may_fill_their_room(gpu_backend, top_k, excess):
     """There is room for twice the top-k."""
+    ties = 2 * top_k + excess
     logits = random_logits(ties, 2, VOCAB) - 30
     logits[:, np.random.default_rng(0).permutation(VOCAB)[:ties]] = 1
     logits[1, logits[1].argmax()] = 3
-    assert_agrees(gpu_backend, logits, top_k=2100, top_p=0.6)
+    assert_agrees(gpu_backend, logits, top_k=top_k, top_p=0.6)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_p": 0.99},
+        {"top_n_sigma": 2, "order": ["top_k"]},
+        {"typical_p": 0.9, "min_keep": 1700},
+        {"eta_cutoff": 1e-4},
+        {"xtc_probability": 1, "xtc_threshold": 0.002, "order": ["xtc"]},
+        {"min_p": 1e-3, "min_keep": 3500, "order": ["min_p"]},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_any_step_may_take_a_large_top_k_from_scratch(gpu_backend, settings):
+    """The rows are plain, coarse, negative, and with fewer tokens than the top-k."""
+    logits = random_logits(0, 4, WIDE)
+    logits[1] = (logits[1] * 8).round() / 8
+    logits[2] -= logits[2].max()
+    logits[3, 2500:] = -np.inf
+    assert_agrees(gpu_backend, logits, top_k=3000, **settings)
+
+
+def test_drafts_are_tested_among_a_large_top_k(gpu_backend):
+    wide = gs.SamplingParams(top_k=1900, temperature=4, seed=1)
+    with Twins({"backend": gpu_backend}, VOCAB, [wide, REMEMBERING.replace(top_k=1700), CHAT]) as twins:
+        for drafter in (1e-6, 1e-3, 1):  # it passes; it may fail; it leaves no excess
+            logits = twins.fresh_logits(3)
+            q = np.full((3, 2, VOCAB), drafter, np.float32)
+            twins.verify(logits, logits[:, :2].argmax(2), draft_probs=q)
 
 
 def test_a_top_k_that_keeps_everything_gets_no_room_for_that(gpu_backend):
