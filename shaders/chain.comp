@@ -347,12 +347,13 @@ uint lanes_running_sum(uint value) {
 #define DRAFT_PASSED INFINITE_KEY  // above every other value
 #define FIRST_GUESS (CAPACITY / 48u)  // of the tokens that a cut by mass takes; the fourth still fits
 #define GUESS_GROWTH 3u
+#define SPARE_CHUNKS 8u  // a guess that leaves out only a few chunks is a noisy one
 #define PART_WORDS 12u
 #define LONG_PASS 2048u
 #define MOST_SPLITS 4u
 #define NO_SPLIT ALL_BITS
 #define POSTPONED 2u  // as SUMMARY_DEFERRED
-#define GATHERING 1u  // stands for a step's place, where the pass has gathered ranks
+#define GATHERING 1u  // a place that no step has: it marks the pass that gathered ranks
 #define GATHERED_AT_ONCE 4u
 
 shared uvec2 partials[2u * MOST_SUBGROUPS];
@@ -2649,7 +2650,7 @@ DEVICE void postpone(INOUT(Source) source, Stage stage, uint asks, uint at, bool
     if (thread_id() == 0u) request_pass(stage, either(long_one, asks, 0u));
 }
 
-// Whether a pass that the candidates do not cover takes ranks from scratch: they cover it, or it is a cut at a large count.
+// Whether a pass takes its ranks from scratch and not from the candidates. A cut at a large count may have to request them first.
 DEVICE bool takes_gathered(Source source, Stage stage, Pass pass) {
     if (GATHERED == 0 || covers(source, pass.span)) return false;
     bool counts = pass.asks == ASK_CUT && stage.cut.weight == ASK_COUNT && stage.cut.order != BY_NEARNESS;
@@ -2666,7 +2667,7 @@ DEVICE bool cut_or_request(Row row, INOUT(Source) source, INOUT(Stage) stage, Pa
         propose(stage, step, place);
         return !wide_equal(place, WIDE_ZERO) || source.gathered.bound <= pass.span.last.y;
     }
-    uint bound = bound_within(maxima_of(row, source), stage, pass.span, chunks_holding(stage.cut.target.x));
+    uint bound = bound_within(maxima_of(row, source), stage, pass.span, chunks_holding(stage.cut.target.x) + SPARE_CHUNKS);
     if (thread_id() == 0u) scratch_pairs[tally_word(splits_done) >> 1] = uvec2(0u, bound);
     postpone(source, stage, ASK_CUT, GATHERING, true);
     return false;

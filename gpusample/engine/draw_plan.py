@@ -95,7 +95,7 @@ class DrawPlan:
         self.row_words = self._scratch["scratch_stride"] * call.positions  # of scratch, per sequence
 
     def _suits_gathering(self) -> bool:
-        """No variant of `chain` has both: the code for gathered ranks would slow the rare stages."""
+        """`chain` must guess where the top-k ends, and its variant for that has no rare stages."""
         guessable = self._needs.candidates * _GUESSABLE_SHARE <= self._planner.vocabulary.size
         return guessable and not self._rare_stages
 

@@ -154,6 +154,22 @@ def test_a_guessed_bound_may_fall_short(gpu_backend, settings):
     assert_agrees(gpu_backend, logits, **settings)
 
 
+def test_a_top_k_that_fell_short_is_not_drawn_in_another_rows_pass(gpu_backend):
+    logits = random_logits(0, 5, WIDE) / 10
+    logits[:, : CHUNKS * PACK : PACK] += 2 + random_logits(1, 5, CHUNKS) / 4
+    params = [gs.SamplingParams(top_k=2100, temperature=9, seed=seed) for seed in range(4)]
+    params.append(gs.SamplingParams(top_n_sigma=1, seed=0))
+    assert_same(gs.sample(logits, params, backend=gpu_backend), gs.sample(logits, params, **CPU))
+
+
+@pytest.mark.vulkan
+def test_the_guess_holds_a_tenth_of_a_small_vocabulary(launched):
+    logits, params = random_logits(0, 64, VOCAB), gs.SamplingParams(top_k=VOCAB // 10, seed=0)
+    result = gs.sample(logits, params, backend="vulkan")
+    assert {kernel.name for kernel in launched} & {"chain", "general"} == {"chain"}
+    assert_same(result, gs.sample(logits, params, **CPU))
+
+
 @pytest.mark.parametrize("settings", [{"top_p": 0.95}, {"typical_p": 0.95}])
 def test_the_heavy_tokens_may_share_a_chunk(gpu_backend, settings):
     logits = random_logits(0, 4, WIDE)
