@@ -6,6 +6,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import run_isolated
 
 import gpusample as gs
 
@@ -245,6 +246,23 @@ def test_a_dropped_model_takes_its_graphs_along():
         return torch.cuda.memory_allocated()
 
     assert allocated_after_a_call() >= allocated_after_a_call()
+
+
+def replay_after_the_workspaces_are_dropped():
+    """cuBLAS uses its workspace only for products as wide as a real model's."""
+    model = tiny_model(hidden_size=1024, intermediate_size=3072).to("cuda", torch.bfloat16)
+    expected = {}
+    for rows in (1, 32, 1, 2, 32, 2):
+        tokens = run(model, prompts=[[5]] * rows).tolist()
+        assert tokens == expected.setdefault(rows, tokens)
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+def test_graphs_outlive_what_torch_compile_frees():
+    """In a process of its own, since an illegal address ends all use of CUDA."""
+    run_isolated(replay_after_the_workspaces_are_dropped)
 
 
 class Meddles(torch.nn.Module):

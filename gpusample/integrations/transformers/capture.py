@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 CAPTURING = threading.RLock()
 _WARM_UPS = 2  # the first allocates, so only the second runs as every later one does
 _cuda: Any = torch.cuda
+_anchors: dict[torch.device, Any] = {}  # a graph that keeps its pool of memory alive
 
 
 class NoGraphError(Exception):
@@ -64,8 +65,8 @@ def _side_stream(device: torch.device) -> Any:
     return _cuda.Stream(device)
 
 
-def _captured(work: Callable[[], object]) -> Any:
-    graph, pool = _cuda.CUDAGraph(), _cuda.graph_pool_handle()
+def _captured(work: Callable[[], object], pool: Any = None) -> Any:
+    graph, pool = _cuda.CUDAGraph(), pool or _cuda.graph_pool_handle()
     collecting = gc.isenabled()
     gc.disable()  # freeing an old graph or sampler would break the capture
     try:
@@ -94,6 +95,23 @@ def _abandon(graph: Any, pool: Any) -> None:
             empty.capture_end()
 
 
+def _anchor_workspaces(device: torch.device) -> None:
+    """Has the side stream's cuBLAS workspaces allocated in a pool that is never freed.
+
+    A graph keeps their addresses, but PyTorch drops them whenever `torch.compile` records a graph of its own.
+    """
+    matrix, product = torch.zeros((2, 16, 16), dtype=torch.float16, device=device)
+
+    def multiply() -> None:
+        torch.mm(matrix, matrix, out=product)
+        torch.addmm(matrix[0], matrix, matrix, out=product)  # a bias takes cuBLASLt
+
+    multiply()  # cuBLAS cannot start within a capture
+    with _cuda.stream(_side_stream(device)):
+        pool = _anchors[device].pool() if device in _anchors else None
+        _anchors.setdefault(device, _captured(multiply, pool))
+
+
 def record(step: Callable[[], object], device: torch.device) -> Recorded:
     """Runs `step` a few times, and then captures it."""
 
@@ -107,6 +125,7 @@ def record(step: Callable[[], object], device: torch.device) -> Recorded:
         "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), cache_enabled=False
     )
     with CAPTURING:
+        _anchor_workspaces(device)
         stream.wait_stream(_cuda.current_stream(device))
         try:
             with _cuda.stream(stream), autocast:
